@@ -224,6 +224,7 @@ std::vector<Receipt> DeviceShard::PlanUpsert(Span<const int64_t> ids, int32_t* t
 
 void DeviceShard::ConfirmUpsert(Span<const Receipt> receipts) {
   const std::lock_guard<FairLock> guard(shard_->lock());
+  shard_->provenance().upserted = true;
   for (const Receipt& receipt : receipts) {
     if (Honours(receipt)) marks_[receipt.slot] = std::min(marks_[receipt.slot], kStateless);
   }

@@ -102,6 +102,7 @@ void Shard::Upsert(Span<const int64_t> ids, const Matrix& values) {
   const Buffer<int32_t> slots(ids.size);
   const std::lock_guard<FairLock> guard(lock_);
   for (const int32_t slot : index_.Claim(ids, slots.data()).slots) storage.ResetState(slot);
+  provenance_.upserted = true;
   for (int64_t i = 0; i < ids.size; ++i) {
     std::copy_n(values.data + i * values.dim, values.dim, storage.values(slots[i]));
   }
@@ -116,6 +117,7 @@ void Shard::Remove(Span<const int64_t> ids) {
 void Shard::Clear() {
   const std::lock_guard<FairLock> guard(lock_);
   index_.Clear();
+  provenance_.interrupted = false;
 }
 
 int64_t Shard::Evict(std::optional<int64_t> now) {

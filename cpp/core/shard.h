@@ -46,6 +46,13 @@ struct Lineage {
   int64_t marks = 0;  // Snapshots and restores so far; only the latest can become the base.
 };
 
+// How a shard came by its contents, training aside. Checkpoints do not store it.
+struct Provenance {
+  bool upserted = false;
+  std::optional<int64_t> restored_tick;  // The tick that the latest restore brought, if it ended.
+  bool interrupted = false;  // The latest restore emptied it and did not end. Clear resets this.
+};
+
 class Shard {
  public:
   // Throws if an option is out of range or the memory is not there.
@@ -83,6 +90,7 @@ class Shard {
   Index& index() { return index_; }
   Rows& rows();
   Lineage& lineage() { return lineage_; }
+  Provenance& provenance() { return provenance_; }
 
   // Rate-limited; call them without the lock.
   void WarnOfOverflow(int64_t occurrences);
@@ -103,6 +111,7 @@ class Shard {
   Index index_;
   std::optional<Rows> rows_;
   Lineage lineage_;
+  Provenance provenance_;
   RateLimit overflow_warnings_;
   RateLimit nonfinite_warnings_;
 };

@@ -153,6 +153,7 @@ Restore::Restore(std::shared_ptr<Shard> shard, const Counters& counters, const S
   shard_->index().Clear();
   shard_->index().counters() = counters;
   shard_->lineage() = {"", shard_->lineage().marks + 1};
+  shard_->provenance() = {false, std::nullopt, true};
 }
 
 std::vector<int32_t> Restore::PutRecords(int64_t size, const ColumnsIn& in) {
@@ -201,6 +202,7 @@ void Restore::PutWaiting(int64_t size, const ColumnsIn& in) {
 void Restore::Commit(const std::string& base) {
   shard().index().MarkChanges();
   CommitLocked(forgot_counts_ ? "" : base);
+  shard_->provenance() = {false, shard_->index().counters().tick, false};
   Release();
 }
 
