@@ -9,7 +9,7 @@ import threading
 from typing import Mapping
 
 from mxrec._version import __version__
-from mxrec.distributed import world
+from mxrec.distributed import stopping, world
 from mxrec.runtime import ascend, checks, config, cores, launcher, native, state
 from mxrec.table import spec
 
@@ -46,6 +46,7 @@ def init(toml_path: str | os.PathLike[str] | None = None) -> None:
         state.install(runtime)
         changes.callback(state.install, None)
         changes.callback(world.close)
+        changes.callback(stopping.stop_listening)
         _changes.push(changes.pop_all())
     _report(runtime, warnings + more_warnings)
 

@@ -3,7 +3,7 @@
 import pytest
 import tensorflow.compat.v1 as tf
 
-from tests.distributed import dense_cases, error_cases, pooled_cases, table_cases
+from tests.distributed import dense_cases, error_cases, pooled_cases, signal_cases, table_cases
 from tests.distributed.cases import assert_passes
 from tests.environment import IS_NEWEST, newest_only
 
@@ -28,6 +28,7 @@ CASES = {
         pooled_cases.every_optimizer_takes_one_step_on_the_sum_over_ranks,
         dense_cases.a_whole_model_trains_as_on_one_rank,
         error_cases.a_full_owner_fails_the_step_on_every_rank,
+        signal_cases.sigterm_on_one_rank_stops_all_at_the_same_call,
     ],
     3: [
         *EVERYWHERE,
