@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any, ContextManager, Sequence
 
 import numpy as np
@@ -12,6 +11,7 @@ from mxrec.backends.contents import Contents
 from mxrec.backends.index import IndexedShard, batch_inputs, find_groups, result_rows
 from mxrec.backends.index_contents import IndexContents
 from mxrec.backends.interface import Backend, Groups, Request, Rule, ShardSpec, Store, Ticket, Watch
+from mxrec.runtime import scopes
 from mxrec.runtime.native import ops, optional_input, shaped, text_input
 
 for _op in ("MxrecLookup", "MxrecRead", "MxrecExport"):
@@ -23,14 +23,19 @@ def _expand_gradient(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor | 
     rows, _, _, weights = op.inputs
     for_rows = shaped(ops.mxrec_expand_rows_gradient(*op.inputs, gradient), rows.shape)
     if weights.shape.num_elements() == 0:
-        return [for_rows, None, None, tf.zeros_like(weights)]
+        return [for_rows, None, None, optional_input(None, tf.float32)]
     for_weights = shaped(ops.mxrec_expand_weights_gradient(*op.inputs, gradient), weights.shape)
     return [for_rows, None, None, for_weights]
 
 
 class NativeShard(IndexedShard):
     def __init__(self, spec: ShardSpec) -> None:
-        super().__init__(spec, holds_rows=True)
+        with scopes.host():
+            super().__init__(spec, holds_rows=True)
+
+    def handle(self) -> tf.Tensor:
+        with scopes.host():
+            return super().handle()
 
     def lookup(self, request: Request, watch: Watch) -> tf.Tensor:
         inputs = [self.handle(), *batch_inputs(request), optional_input(request.splits)]
@@ -70,7 +75,10 @@ class NativeBackend(Backend):
         return NativeShard(spec)
 
     def host(self) -> ContextManager[Any]:
-        return contextlib.nullcontext()
+        return scopes.host()
+
+    def beside_rows(self) -> ContextManager[Any]:
+        return scopes.host()
 
     def group(self, request: Request, parts: int = 1) -> Groups:
         return find_groups(request, parts)

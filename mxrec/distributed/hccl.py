@@ -7,11 +7,11 @@ from typing import Any, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.device import adapter, scopes
+from mxrec.backends.device import adapter
 from mxrec.backends.device.session import amend_config
 from mxrec.distributed.communicator import Received
 from mxrec.distributed.mpi import MpiCommunicator
-from mxrec.runtime import compat, tensors
+from mxrec.runtime import compat, scopes, tensors
 from mxrec.runtime.state import Runtime
 
 _REDUCIBLE = (tf.float16, tf.float32, tf.int32, tf.int64)

@@ -12,7 +12,8 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.distributed import mpi_job
 from mxrec.distributed.communicator import Communicator, Received
-from mxrec.runtime.native import HOST, ops, text_input
+from mxrec.runtime import scopes
+from mxrec.runtime.native import ops, text_input
 from mxrec.runtime.state import Runtime
 
 _NEXT_SERIAL = -1
@@ -41,7 +42,7 @@ class MpiCommunicator(Communicator):
     ) -> Received:
         tensors = [*dealt, *shared]
         nothing = np.zeros(0, np.int64)
-        with tf.device(HOST):
+        with scopes.host():
             serial, received_sizes, received = ops.mxrec_exchange(
                 label=text_input(_numbered(name)),
                 signature=text_input(signature),
@@ -56,6 +57,10 @@ class MpiCommunicator(Communicator):
         for result, sent in zip(received, tensors):
             result.set_shape(tf.TensorShape([None]).concatenate(sent.shape[1:]))
         return Received(list(received), received_sizes, serial)
+
+    def allreduce(self, name: str, tensor: tf.Tensor) -> tf.Tensor:
+        with scopes.host():
+            return super().allreduce(name, tensor)
 
     def gather_values(self, name: str, value: Any) -> list[Any]:
         return [json.loads(part) for part in self._engine.gather(name, json.dumps(value))]

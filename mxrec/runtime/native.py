@@ -6,15 +6,15 @@ import atexit
 import importlib
 import importlib.util
 import os
+import types
 from typing import Any
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.runtime import checks
+from mxrec.runtime import checks, scopes
 
-# Where all of our ops run.
-HOST = "/device:CPU:0"
+HOST = scopes.HOST
 
 
 def _load() -> tuple[Any, Any]:
@@ -33,7 +33,10 @@ def _load() -> tuple[Any, Any]:
             f"mxrec cannot use TensorFlow {tf.__version__}: {module.registration_error()}. "
             "It needs the C kernel API of TensorFlow 1.15 or later, on Linux"
         )
-    return library, module
+    # The ops have kernels for the CPU alone, so they go there from within any scope.
+    names = [name for name in dir(library) if name.startswith("mxrec_")]
+    placed = {name: scopes.host()(getattr(library, name)) for name in names}
+    return types.SimpleNamespace(**placed), module
 
 
 ops, core = _load()
@@ -52,14 +55,15 @@ def chosen_simd_level() -> str:
 
 def text_input(text: str) -> tf.Tensor:
     """Text as an op's input."""
-    return tf.constant(np.frombuffer(text.encode(), np.uint8))
+    return optional_input(np.frombuffer(text.encode(), np.uint8), tf.uint8)
 
 
 def optional_input(value: Any, dtype: tf.DType = tf.int64) -> tf.Tensor:
     """A value as an op's input, which is empty for None."""
-    return tf.convert_to_tensor(
-        np.zeros(0, dtype.as_numpy_dtype) if value is None else value, dtype
-    )
+    with scopes.host():
+        return tf.convert_to_tensor(
+            np.zeros(0, dtype.as_numpy_dtype) if value is None else value, dtype
+        )
 
 
 def shaped(tensor: tf.Tensor, shape: list[int | None]) -> tf.Tensor:

@@ -7,11 +7,11 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import mxrec
-from mxrec.backends.device import placement, scopes
+from mxrec.backends.device import placement
 from mxrec.backends.device.matrix import ROW_VARIABLES
 from mxrec.backends.device.placement import Kind
 from mxrec.lookup.pooled import COMBINERS
-from mxrec.runtime import native
+from mxrec.runtime import compat, native, scopes
 from tests.driver import apply_to
 
 pytestmark = pytest.mark.usefixtures("ascend", "graph")
@@ -120,7 +120,7 @@ def gather(handle):
 
 
 def on_host(handle):
-    with scopes.host():
+    with compat.attribute_scope(scopes.HOST_MARK, tf.AttrValue(b=True)):
         gather(handle)
 
 
@@ -143,7 +143,7 @@ def read_table_handle(_):
     [
         (lambda handle: tf.lgamma(gather(handle)), Kind.UNSUPPORTED),
         (lambda handle: tf.cast(gather(handle), tf.float64), Kind.UNSUPPORTED),
-        (lambda _: native.ops.mxrec_step(0), Kind.UNMARKED),
+        (lambda _: native.ops.mxrec_step.__wrapped__(0), Kind.UNMARKED),
         (read_table_handle, Kind.UNMARKED),
         (on_host, Kind.HANDLE_ON_HOST),
         (lambda handle: tf.raw_ops.DestroyResourceOp(resource=handle), Kind.HANDLE_ON_HOST),

@@ -6,11 +6,12 @@ from typing import ContextManager
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.device import adapter, pooling, scopes
+from mxrec.backends.device import adapter, pooling
 from mxrec.backends.device.matrix import Site
 from mxrec.backends.device.shard import DeviceShard
 from mxrec.backends.index import find_groups
 from mxrec.backends.interface import Backend, Groups, Request, ShardSpec, Store
+from mxrec.runtime import scopes
 
 
 class DeviceBackend(Backend):
@@ -24,6 +25,9 @@ class DeviceBackend(Backend):
 
     def host(self) -> ContextManager[None]:
         return scopes.host()
+
+    def beside_rows(self) -> ContextManager[None]:
+        return self._site.scope()
 
     def group(self, request: Request, parts: int = 1) -> Groups:
         size = request.ids.shape.num_elements()

@@ -8,9 +8,8 @@ from typing import Any, ContextManager, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.device import scopes
 from mxrec.backends.interface import ShardSpec
-from mxrec.runtime import compat
+from mxrec.runtime import compat, scopes
 from mxrec.runtime.native import ops, text_input
 
 # The handles of all matrices. A meta graph leaves out a collection whose key is no string.

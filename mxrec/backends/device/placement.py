@@ -15,8 +15,8 @@ from typing import AbstractSet, Iterator, NamedTuple
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.device.matrix import ROW_VARIABLES
-from mxrec.backends.device.scopes import is_on_host
 from mxrec.backends.index import OWNER_VARIABLE
+from mxrec.runtime.scopes import is_on_host
 
 # All that the back end may ask of an NPU. Where CANN is installed, its own list is used instead.
 _EXPECTED = """

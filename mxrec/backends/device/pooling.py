@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.device import scopes
 from mxrec.backends.device.matrix import Site
+from mxrec.runtime import scopes
 from mxrec.runtime.native import ops, shaped
 
 

@@ -7,9 +7,22 @@ import logging
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.device import adapter
+from mxrec.runtime import ascend
 
 _LOG = logging.getLogger("mxrec")
 _OPTIMIZER = "NpuOptimizer"
+
+
+def host_config() -> tf.ConfigProto:
+    """The config of a session that runs nothing on a GPU or NPU.
+
+    Once the adapter is imported, it sends every session to the NPU that does not opt out.
+    """
+    config = tf.ConfigProto(device_count={"GPU": 0})
+    if ascend.installed_adapter():
+        optimizer = config.graph_options.rewrite_options.custom_optimizers.add(name=_OPTIMIZER)
+        optimizer.parameter_map["use_off_line"].b = False
+    return config
 
 
 def amend_config(config: tf.ConfigProto, ranks: int) -> None:
