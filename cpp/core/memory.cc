@@ -84,8 +84,10 @@ void RequireMemory(int64_t bytes, const std::string& what) {
 
 void* AllocateBlock(int64_t bytes) {
   if (bytes < kHugePage) {
-    void* block = std::aligned_alloc(kCacheLine, RoundUp(std::max<int64_t>(bytes, 1), kCacheLine));
-    if (block == nullptr) Fail(Code::kResourceExhausted, "the system refused ", bytes, " bytes");
+    void* block;  // GCC 7.3 has no std::aligned_alloc.
+    if (posix_memalign(&block, kCacheLine, RoundUp(std::max<int64_t>(bytes, 1), kCacheLine)) != 0) {
+      Fail(Code::kResourceExhausted, "the system refused ", bytes, " bytes");
+    }
     return block;
   }
   const int64_t length = RoundUp(bytes, sysconf(_SC_PAGESIZE));

@@ -76,6 +76,10 @@ void Engine::Abandon(int64_t step, const Error& cause) {
   Submit(abandon, false);
 }
 
+void Engine::Interrupt() {
+  Submit([](Protocol& protocol) { protocol.Interrupt(); }, false);
+}
+
 void Engine::Leave(const std::string& how) {
   Submit([how](Protocol& protocol) { protocol.Leave(how); }, false);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <numeric>
 
 namespace mxrec {
 namespace {
@@ -93,6 +94,20 @@ void Protocol::Abandon(int64_t step, const Error& cause) {
   if (broken_ || HasFailed(step) || first_serial() == kForever) return;
   MarkFailed(step);
   Close(first_serial() + kEpoch, Error(cause.code(), Text("rank ", rank_, ": ", cause.what())));
+}
+
+void Protocol::Interrupt() {
+  if (broken_ || first_serial() == kForever) return;
+  const Error cause(Code::kFailedPrecondition, Text("rank ", rank_, " was interrupted"));
+  bool any = false;
+  for (auto& entry : meetings_) {
+    Meeting& meeting = entry.second;
+    if (!meeting.exchange || std::exchange(meeting.interrupted, true)) continue;
+    any = true;
+    MarkFailed(meeting.exchange->step);
+    Refuse(meeting.exchange, cause);
+  }
+  if (any) Close(first_serial() + kEpoch, cause);
 }
 
 void Protocol::Leave(const std::string& how) {
@@ -233,7 +248,12 @@ void Protocol::StartTransfers(Meeting& meeting) {
       });
     }
     for (int rank = 0; rank < ranks_; ++rank) entries[rank] = meeting.offers[rank]->entries[index];
-    char* to = exchange.Allocate(index, entries);
+    if (meeting.interrupted) {
+      const int64_t total = std::accumulate(entries.begin(), entries.end(), int64_t{0});
+      meeting.dropped.emplace_back(total * column.entry_bytes);
+    }
+    char* to =
+        meeting.interrupted ? meeting.dropped.back().data() : exchange.Allocate(index, entries);
     for (int rank = 0; rank < ranks_; ++rank) {
       const Notice& offer = *meeting.offers[rank];
       const int64_t bytes = entries[rank] * column.entry_bytes;
@@ -273,6 +293,7 @@ std::string Protocol::DescribeWait(const Meeting& meeting) const {
 void Protocol::End(Meeting& meeting, const std::optional<Error>& cause) {
   --waiting_;
   moving_ -= meeting.met;
+  if (meeting.interrupted) return;
   if (!cause) return outcomes_.push_back({std::move(meeting.exchange), std::nullopt});
   MarkFailed(meeting.exchange->step);
   if (meeting.exchange->serial >= first_serial()) Close(first_serial() + kEpoch, *cause);
@@ -304,7 +325,7 @@ void Protocol::Break(const Error& cause) {
   broken_ = cause;
   // The meetings keep their exchanges, and so the memory that transfers may still use.
   for (auto& [key, meeting] : meetings_) {
-    if (meeting.exchange) Refuse(meeting.exchange, cause);
+    if (meeting.exchange && !meeting.interrupted) Refuse(meeting.exchange, cause);
   }
   try {
     TellAll(Notice::Kind::kBreak, 0, cause);

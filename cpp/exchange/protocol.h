@@ -13,6 +13,9 @@
 // that is met on one rank is met on all, every rank raises the first rank's error, and all may go
 // on afterwards. A rank that exits closes every epoch.
 //
+// An offer cannot be taken back. So a rank that is interrupted fails its callers and closes its
+// epoch, but still plays its part in the exchanges that it has offered, and drops what they bring.
+//
 // A time-out or a fault of the transport breaks the protocol for good, on every rank that hears.
 #pragma once
 
@@ -58,6 +61,8 @@ class Protocol {
   void Offer(std::shared_ptr<Exchange> exchange);
   // A step has failed here, and will not reach its other exchanges.
   void Abandon(int64_t step, const Error& cause);
+  // Fails every exchange that waits here, if there are any, whatever the other ranks do.
+  void Interrupt();
   // This rank will make no more exchanges.
   void Leave(const std::string& how);
   // Does what can be done now. Returns whether anything moved.
@@ -78,6 +83,8 @@ class Protocol {
     std::vector<std::optional<Notice>> offers;  // By rank, this one's included.
     int arrived = 0;
     bool met = false;
+    bool interrupted = false;                // The exchange has finished, and only lends memory.
+    std::vector<std::vector<char>> dropped;  // What arrives after that, by column.
     std::vector<Transport::Transfer> transfers;
     Clock::time_point since;
   };

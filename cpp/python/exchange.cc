@@ -59,7 +59,9 @@ py::list Gather(Engine& engine, std::string name, std::string data) {
     engine.Start(exchange);
     while (outcome.wait_for(100ms) != std::future_status::ready) {
       const py::gil_scoped_acquire locked;
-      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+      if (PyErr_CheckSignals() == 0) continue;
+      engine.Interrupt();
+      throw py::error_already_set();
     }
   }
   if (const std::optional<Error> error = outcome.get()) throw *error;
@@ -98,6 +100,7 @@ const bool kBound = AddBindings([](py::module_& module) {
       .def("set_timeout", &Engine::SetTimeout, unlocked)
       .def("traffic", &Engine::traffic, unlocked)
       .def("gather", &Gather)
+      .def("interrupt", &Engine::Interrupt)
       .def("leave", &Engine::Leave, unlocked)
       .def("parted", &Engine::Parted, unlocked);
   module.def("start_engine", &StartEngine, py::return_value_policy::reference, py::arg("rank"),

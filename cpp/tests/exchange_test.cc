@@ -106,6 +106,28 @@ TEST_CASE("a failure stops just the exchanges that the failed rank had not reach
   CHECK_EQ(job.Outcome(next_step), "right");
 }
 
+TEST_CASE("an interrupted rank returns at once, and late ranks still get what it offered") {
+  Job job;
+  job.ranks[1]->Interrupt();  // With nothing waiting, this changes nothing.
+  for (int number = 0; number < 4; ++number) {
+    auto offered = job.Offer(1, number, 7 + number);
+    job.ranks[1]->Interrupt();
+    job.ranks[1]->Interrupt();
+    CHECK_EQ(job.Outcome(offered), Text("<exchange ", number, "> failed: rank 1 was interrupted"));
+    offered.reset();
+
+    const auto late = job.Offer(0, number);
+    CHECK_EQ(job.Outcome(job.Offer(2, number)), "right");
+    CHECK_EQ(job.Outcome(late), "right");
+    for (const int rank : {0, 2}) {
+      CHECK_EQ(job.Outcome(job.Offer(rank, 9)), "<exchange 9> failed: rank 1 was interrupted");
+    }
+    for (const int rank : {0, 2}) job.Offer(rank, 9);
+    CHECK_EQ(job.Outcome(job.Offer(1, 9)), "right");
+  }
+  for (const auto& rank : job.ranks) CHECK_FALSE(rank->busy());
+}
+
 TEST_CASE("a time-out reaches the ranks that were missing") {
   Job job;
   job.ranks[0]->set_timeout(-1);

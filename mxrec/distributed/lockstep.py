@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Callable
 
-from mxrec.distributed import world
+import tensorflow.compat.v1 as tf
+
+from mxrec.distributed import interrupts, world
 
 
 def together(name: str, work: Callable[[], Any]) -> list[Any]:
@@ -12,10 +15,11 @@ def together(name: str, work: Callable[[], Any]) -> list[Any]:
     communicator = world.communicator()
     try:
         result = work()
-    except Exception as error:
-        communicator.gather_values(name, _describe(error))
+    except BaseException as error:  # Ctrl-C and `sys.exit` too.
+        with contextlib.suppress(tf.errors.OpError):  # Which must not hide this rank's own error.
+            communicator.gather_values(name, _describe(error))
         raise
-    outcomes = communicator.gather_values(name, {"result": result})
+    outcomes = interrupts.regroup(lambda: communicator.gather_values(name, {"result": result}))
     for rank, outcome in enumerate(outcomes):
         if "result" not in outcome:
             message = f"rank {rank} failed in <{name}>: {outcome['message']}"
@@ -25,12 +29,12 @@ def together(name: str, work: Callable[[], Any]) -> list[Any]:
     return [outcome["result"] for outcome in outcomes]
 
 
-def _describe(error: Exception) -> dict[str, Any]:
+def _describe(error: BaseException) -> dict[str, Any]:
     if isinstance(error, OSError):
         return {"kind": "OSError", "errno": error.errno, "message": str(error)}
     if isinstance(error, ValueError):
         return {"kind": "ValueError", "message": str(error)}
-    return {"kind": "other", "message": f"{type(error).__name__}: {error}"}
+    return {"kind": "other", "message": ": ".join(filter(None, [type(error).__name__, str(error)]))}
 
 
 def on_first(name: str, work: Callable[[], Any]) -> Any:

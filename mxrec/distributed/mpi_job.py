@@ -13,6 +13,7 @@ import sys
 import time
 from typing import Any
 
+from mxrec.distributed import interrupts
 from mxrec.runtime import launcher, native
 from mxrec.runtime.state import Runtime
 
@@ -28,13 +29,15 @@ def engine(runtime: Runtime) -> Any:
     global _engine
     timeout = runtime.config.timeout_secs
     if _engine is None:
-        _engine = native.core.call_or_exit(
-            lambda: _join(runtime),
-            timeout,
-            f"mxrec: rank {runtime.rank} gave up on <starting MPI> after {timeout:g} s "
-            "(timeout_secs); another rank has died, stalled or not used mxrec yet",
-        )
+        with interrupts.ending_the_process():
+            _engine = native.core.call_or_exit(
+                lambda: _join(runtime),
+                timeout,
+                f"mxrec: rank {runtime.rank} gave up on <starting MPI> after {timeout:g} s "
+                "(timeout_secs); another rank has died, stalled or not used mxrec yet",
+            )
     _engine.set_timeout(timeout)
+    interrupts.watch(_engine)
     return _engine
 
 

@@ -29,6 +29,7 @@ CASES = {
         dense_cases.a_whole_model_trains_as_on_one_rank,
         error_cases.a_full_owner_fails_the_step_on_every_rank,
         signal_cases.sigterm_on_one_rank_stops_all_at_the_same_call,
+        *signal_cases.CTRL_C,
     ],
     3: [
         *EVERYWHERE,
@@ -48,11 +49,13 @@ if not IS_NEWEST:
         table_cases.many_tables_train_and_evaluate_in_any_order,
         dense_cases.a_whole_model_trains_as_on_one_rank,
         error_cases.a_full_owner_fails_the_step_on_every_rank,
+        signal_cases.ctrl_c_ends_a_wait_in_a_session,
     ]
 if tf.executing_eagerly():
     CASES[2] += [
         dense_cases.eager_code_and_functions_exchange_too,
         error_cases.an_eager_error_reaches_every_rank,
+        signal_cases.ctrl_c_ends_a_wait_in_eager_code_and_in_a_function,
     ]
 
 
