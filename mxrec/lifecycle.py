@@ -53,8 +53,10 @@ def init(toml_path: str | os.PathLike[str] | None = None) -> None:
 
 def shutdown() -> None:
     """Undoes `init`, so that it can be called again. Does nothing if mxrec is not started."""
-    with _lock:
-        _changes.close()
+    with _lock, _changes:
+        if state.is_started():
+            for finish in state.before_shutdown:
+                finish()
 
 
 def get_rank_id() -> int:

@@ -213,7 +213,8 @@ bool Protocol::Advance(Meeting& meeting, Clock::time_point now) {
       return true;
     }
   }
-  if (std::chrono::duration<double>(now - meeting.since).count() > timeout_secs_) {
+  const std::chrono::duration<double> waited = now - meeting.since;
+  if (!meeting.interrupted && waited.count() > timeout_secs_) {
     throw Error(Code::kDeadlineExceeded, DescribeWait(meeting));
   }
   return false;

@@ -113,6 +113,7 @@ TEST_CASE("an interrupted rank returns at once, and late ranks still get what it
     auto offered = job.Offer(1, number, 7 + number);
     job.ranks[1]->Interrupt();
     job.ranks[1]->Interrupt();
+    job.ranks[1]->set_timeout(-1);  // Nobody waits for it any more.
     CHECK_EQ(job.Outcome(offered), Text("<exchange ", number, "> failed: rank 1 was interrupted"));
     offered.reset();
 
@@ -122,6 +123,7 @@ TEST_CASE("an interrupted rank returns at once, and late ranks still get what it
     for (const int rank : {0, 2}) {
       CHECK_EQ(job.Outcome(job.Offer(rank, 9)), "<exchange 9> failed: rank 1 was interrupted");
     }
+    job.ranks[1]->set_timeout(300);
     for (const int rank : {0, 2}) job.Offer(rank, 9);
     CHECK_EQ(job.Outcome(job.Offer(1, 9)), "right");
   }

@@ -53,7 +53,7 @@ class _Watcher:
             else:
                 poll.poll()
             with self._lock:
-                if signal.getsignal(signal.SIGINT) is not self:
+                if signal.getsignal(signal.SIGINT) != self:
                     self._take_signals()
                     self._pending = False
                 elif self._pending:

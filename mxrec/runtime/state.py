@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Callable
 
 from mxrec.runtime.config import Config
 
@@ -21,6 +22,8 @@ class Runtime:
 
 
 _current: Runtime | None = None
+# What `mxrec.shutdown()` calls first, while the runtime and its communicator still stand.
+before_shutdown: list[Callable[[], None]] = []
 
 
 def current() -> Runtime:

@@ -22,6 +22,17 @@ def test_the_runtime_exists_between_init_and_shutdown():
         state.current()
 
 
+def test_shutdown_finishes_pending_work_first_and_stops_even_if_that_fails(monkeypatch):
+    def finish():
+        raise OSError(f"failed on rank {state.current().rank}")
+
+    monkeypatch.setattr(state, "before_shutdown", [finish])
+    mxrec.init()
+    with pytest.raises(OSError, match="failed on rank 0"):
+        mxrec.shutdown()
+    assert not state.is_started()
+
+
 def test_a_failed_init_changes_nothing_and_can_be_retried(init_with, monkeypatch):
     monkeypatch.setenv("RANK_TABLE_FILE", "absent.json")
     logger = logging.getLogger("mxrec")
