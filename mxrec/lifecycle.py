@@ -10,7 +10,7 @@ from typing import Mapping
 
 from mxrec._version import __version__
 from mxrec.distributed import stopping, world
-from mxrec.runtime import ascend, checks, config, cores, launcher, native, state
+from mxrec.runtime import ascend, checks, config, copies, cores, launcher, native, state
 from mxrec.table import spec
 
 _logger = logging.getLogger("mxrec")
@@ -26,7 +26,7 @@ def init(toml_path: str | os.PathLike[str] | None = None) -> None:
 
     Raises:
         ValueError: the file, the rank table or a launcher's variable is unreadable or wrong.
-        RuntimeError: mxrec is already started.
+        RuntimeError: mxrec is already started, or the way that it was launched cannot work.
     """
     with _lock, contextlib.ExitStack() as changes:
         if state.is_started():
@@ -36,6 +36,7 @@ def init(toml_path: str | os.PathLike[str] | None = None) -> None:
         variables, more_warnings = ascend.environment(
             settings.use_ranktable, settings.cm_node_info, layout, os.environ
         )
+        warnings += copies.warnings(layout, os.environ, "ASCEND_DEVICE_ID" in variables)
         runtime = _resolve(settings, layout)
         simd_level = native.chosen_simd_level()
 
@@ -102,7 +103,7 @@ def _resolve(settings: config.Config, layout: launcher.Layout) -> state.Runtime:
     return state.Runtime(
         config=settings,
         backend=backend,
-        threads=settings.threads or cores.share(layout.local_size),
+        threads=settings.threads or cores.share(layout.local_size, granted=layout.cores),
         rank=layout.rank,
         size=layout.size,
         local_rank=layout.local_rank,

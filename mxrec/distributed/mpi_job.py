@@ -48,7 +48,7 @@ def _join(runtime: Runtime) -> Any:
         raise RuntimeError(
             f"the launcher made this process rank {runtime.rank} of {runtime.size}, but "
             f"{mpi.get_vendor()[0]}, which mpi4py loaded, says rank {found[0]} of {found[1]}; "
-            "start the job with the mpiexec that belongs to that library"
+            f"start the job with {_launcher_for(mpi.get_vendor()[0])}"
         )
     if mpi.Query_thread() < mpi.THREAD_SERIALIZED:
         raise RuntimeError(
@@ -95,12 +95,21 @@ def _import_mpi(runtime: Runtime) -> Any:
 
 def _warn_of_foreign_launcher(library: str) -> None:
     """Some builds work under another's launcher. Others abort in MPI_Init without saying why."""
-    if launcher.layout(os.environ).launcher == "Open MPI" and library != "Open MPI":
+    used = launcher.layout(os.environ).launcher
+    foreign = [launcher.SRUN_PMI2] if library == "Open MPI" else ["Open MPI", launcher.SRUN_PMIX]
+    if used in foreign:
         _logger.warning(
-            "Open MPI's launcher started this job, but mpi4py loaded %s; if MPI does not start, "
-            "use the mpiexec that belongs to that library",
+            "%s started this job, but mpi4py loaded %s; if MPI does not start, use %s",
+            "Open MPI's launcher" if used == "Open MPI" else used,
             library,
+            _launcher_for(library),
         )
+
+
+def _launcher_for(library: str) -> str:
+    if launcher.layout(os.environ).by_srun:
+        return launcher.SRUN_PMIX if library == "Open MPI" else launcher.SRUN_PMI2
+    return "the mpiexec that belongs to that library"
 
 
 def _leave(mpi: Any, engine: Any, pid: int, runtime: Runtime) -> None:

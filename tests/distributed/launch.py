@@ -69,15 +69,19 @@ def mpiexec():
     return found
 
 
-def run(ranks, *arguments, timeout=240, env=None):
-    """`mpiexec -n RANKS python ARGUMENTS` from the project's root. A hang fails the test."""
-    command = [mpiexec(), "-n", str(ranks), sys.executable, *map(str, arguments)]
+def run(ranks, *arguments, timeout=240, env=None, launcher=None):
+    """`mpiexec -n RANKS python ARGUMENTS` from the project's root. A hang fails the test.
+
+    `launcher` is a command to use in place of `mpiexec`, whose ranks may be on several hosts.
+    """
+    env = {**os.environ, **({} if launcher else ENVIRONMENT), **(env or {})}
+    command = [*(launcher or [mpiexec()]), "-n", str(ranks), sys.executable, *map(str, arguments)]
     # A file, since a stray child could hold a pipe open.
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             command,
             cwd=ROOT,
-            env={**os.environ, **ENVIRONMENT, **(env or {})},
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -95,18 +99,19 @@ def run(ranks, *arguments, timeout=240, env=None):
     return Job(ranks, status, output, {})
 
 
-def launch(ranks, function, *arguments, timeout=240, env=None):
+def launch(ranks, function, *arguments, **options):
     """Calls `function(*arguments)` on each of `ranks` new processes."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "call").write_bytes(pickle.dumps((function, arguments)))
-        job = run(ranks, "-m", __name__, folder, timeout=timeout, env=env)
+        job = run(ranks, "-m", __name__, folder, **options)
         for path in Path(folder).glob("*.result"):
             job.returned[int(path.stem)] = pickle.loads(path.read_bytes())
     return job
 
 
 def _main(folder):
-    rank = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"]
+    names = "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"
+    rank = next(os.environ[name] for name in names if name in os.environ)
     function, arguments = pickle.loads((folder / "call").read_bytes())
     (folder / f"{rank}.partial").write_bytes(pickle.dumps(function(*arguments)))
     (folder / f"{rank}.partial").rename(folder / f"{rank}.result")

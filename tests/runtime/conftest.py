@@ -7,6 +7,7 @@ import pytest
 import mxrec
 
 _OURS = ("OMPI_COMM_WORLD", "PMI", "MPI_LOCAL", "RANK_", "ASCEND_", "CM_", "cm_")
+_OURS += ("SLURM_", "HOROVOD_", "WORLD_SIZE", "MXREC_INDEPENDENT_COPIES")
 
 
 @pytest.fixture(autouse=True)
