@@ -30,7 +30,7 @@ class BuildCore(build_ext):
             if shutil.which(program) is None:
                 raise SystemExit(
                     f"mxrec needs a C++17 compiler, and `{program}` was not found. Install g++ "
-                    f"(on Debian: apt-get install g++), or name a compiler in {variable}."
+                    f"7.3 or later (on Debian: apt-get install g++), or name one in {variable}."
                 )
         super().run()
 
