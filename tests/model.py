@@ -3,7 +3,7 @@
 A rule is a function `(w, g, state, t) -> w` that keeps what it needs in the dictionary `state`.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 
 import numpy as np
 
@@ -68,6 +68,17 @@ def ftrl(lr, initial=0.1, l1=0.0, l2=0.0):
     return rule
 
 
+def rmsprop(lr, decay=0.9, momentum=0.0, epsilon=1e-10, centered=False):
+    def rule(w, g, state, t):
+        square = state["square"] = decay * state.get("square", 1.0) + (1 - decay) * g * g
+        mean = state["mean"] = decay * state.get("mean", 0.0) + (1 - decay) * g
+        root = np.sqrt(square - centered * mean * mean + epsilon)
+        state["step"] = momentum * state.get("step", 0.0) + lr * g / root
+        return w - state["step"]
+
+    return rule
+
+
 def pool(rows, combiner, weights=None):
     """One bag's `[n, dim]` rows as `[dim]`."""
     rows = np.asarray(rows, np.float64)
@@ -116,6 +127,7 @@ class Model:
         max_cold_secs=None,
         on_full="default",
         default_value=0.0,
+        runs=1,
     ):
         self.dim = dim
         self.size = size
@@ -131,6 +143,9 @@ class Model:
         self.clock = 0
         self.lookups = 0
         self.updates = 0
+        self.runs = runs
+        self.accumulated = 0
+        self.sums = {}
 
     def read(self, ids, padding_id=None):
         result = np.zeros((len(ids), self.dim))
@@ -192,18 +207,24 @@ class Model:
         return [None if key == padding_id else self.rows.get(key) for key in ids]
 
     def update(self, rows, gradients):
-        """One step. A row that was dropped since is no longer in the table, so it is harmless."""
-        self.updates += 1
-        sums = defaultdict(float)
+        """One run of an update. A row that was dropped since is no longer in the table."""
         for row, gradient in zip(rows, np.asarray(gradients, np.float64)):
             if row is not None:
-                sums[row] = sums[row] + gradient
-        live = set(self.rows.values())
-        for row, gradient in sums.items():
-            if np.isfinite(gradient).all():
-                row.weights = self.rule(row.weights, gradient, row.state, self.updates)
-            elif row in live:
+                self.sums[row] = self.sums.get(row, 0.0) + gradient
+        self.accumulated = (self.accumulated + 1) % self.runs
+        if self.accumulated:
+            return
+        self.updates += 1
+        for row in self.sums.keys() & self.rows.values():
+            state = dict(row.state)
+            with np.errstate(all="ignore"):
+                weights = self.rule(row.weights, self.sums[row] / self.runs, state, self.updates)
+                finite = all(np.isfinite(np.float32(x)).all() for x in [weights, *state.values()])
+            if finite:
+                row.weights, row.state = weights, state
+            else:
                 self.counters["nonfinite"] += 1
+        self.sums = {}
 
     def step(self, ids, gradients, now=0):
         self.lookup(ids, now)

@@ -12,7 +12,16 @@ OPS = sorted(
     for name in dir(ops)
     if name.startswith("mxrec_") and not name.endswith("_eager_fallback")
 )
-NOT_ON_A_TABLE = {"create", "distinct", "exchange", "device_reserve", "device_bags", "watch"}
+NOT_ON_A_TABLE = {
+    "common_time",
+    "read_flag",
+    "create",
+    "distinct",
+    "exchange",
+    "device_reserve",
+    "device_bags",
+    "watch",
+}
 TABLE_OPS = [name for name in OPS if name not in NOT_ON_A_TABLE and not name.startswith("expand")]
 LISTS = ("tickets", "gradients", "tensors")
 REFUSALS = (
@@ -92,12 +101,15 @@ class Rig:
         padded = {"padded": np.int64(1)}
         if name == "update":
             inputs = dict(rule, tickets=self.call("lookup").ticket, gradients=GRADIENT)
+        elif name == "accumulate":
+            inputs = {"runs": np.int64(2), "least_ids": np.int64(0)}
+            inputs.update(tickets=self.call("lookup").ticket, gradients=GRADIENT)
         elif name == "device_plan_update":
             inputs = dict(rule, tickets=self.call("device_lookup").ticket, **padded)
         elif name == "device_confirm_update":
             plan = self.call("device_plan_update")
             inputs = {"receipts": plan.receipts, "targets": plan.targets, "written": plan.targets}
-        elif name == "device_confirm_upsert":
+        elif name in ("device_confirm_upsert", "device_confirm_weights"):
             inputs = {"receipts": self.call("device_plan_upsert").receipts}
         else:
             inputs = {
@@ -105,6 +117,11 @@ class Rig:
                 "lookup": dict(BATCH, splits=SPLITS, **MOMENT),
                 "read": dict(BATCH, splits=SPLITS),
                 "upsert": {"ids": IDS, "rows": np.ones((4, DIM), np.float32)},
+                "upsert_weights": {"ids": IDS, "rows": np.ones((4, DIM), np.float32)},
+                "read_flag": {"flag": np.int64(-1)},
+                "common_time": {"times": IDS},
+                "note_job_step": {"step": np.int64(0), "lookups": np.int64(1)},
+                "note_sizes": {"sizes": np.int64([3, 4])},
                 "remove": {"ids": IDS},
                 "evict": {"now": np.int64([200])},
                 "distinct": dict(BATCH, owners=np.int64(2)),

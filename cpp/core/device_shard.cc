@@ -57,10 +57,11 @@ void DeviceShard::Lookup(const Batch& batch, const Moment& moment, int32_t* tick
                  [&](int64_t begin, int64_t end) { groups.Unsort(begin, end, &slots[begin]); });
   Locate({slots.data(), size}, allocate);
   guard.unlock();
-  shard_->WarnOfOverflow(fresh.overflowed);
+  shard_->WarnAfterLookup(moment, fresh);
 }
 
 void DeviceShard::Read(const Batch& batch, const AllocateLocated& allocate) {
+  shard_->WarnIfNeverFilled("a read-only lookup");
   const int64_t size = batch.ids.size;
   const Buffer<int32_t> slots(size);
   const std::shared_lock<FairLock> guard(shard_->lock());
@@ -186,6 +187,7 @@ void DeviceShard::StartState() {
 void DeviceShard::ConfirmUpdate(Span<const Receipt> receipts, Span<const int32_t> targets,
                                 Span<const int32_t> written) {
   Require(written.size == targets.size, "got ", written.size, " writes for ", targets.size);
+  if (targets.empty()) return;
   int64_t nonfinite = 0;
   for (int64_t i = 0; i < targets.size; ++i) nonfinite += written[i] != targets[i];
 
@@ -197,7 +199,7 @@ void DeviceShard::ConfirmUpdate(Span<const Receipt> receipts, Span<const int32_t
   ++shard_->index().counters().step;
   shard_->index().counters().nonfinite += nonfinite;
   guard.unlock();
-  shard_->WarnOfNonfinite(nonfinite);
+  shard_->WarnAfterUpdate(nonfinite);
 }
 
 std::vector<Receipt> DeviceShard::PlanUpsert(Span<const int64_t> ids, int32_t* targets) {
@@ -222,9 +224,9 @@ std::vector<Receipt> DeviceShard::PlanUpsert(Span<const int64_t> ids, int32_t* t
   return receipts;
 }
 
-void DeviceShard::ConfirmUpsert(Span<const Receipt> receipts) {
+void DeviceShard::ConfirmUpsert(Span<const Receipt> receipts, Origin origin) {
   const std::lock_guard<FairLock> guard(shard_->lock());
-  shard_->provenance().upserted = true;
+  shard_->NoteUpsert(origin);
   for (const Receipt& receipt : receipts) {
     if (Honours(receipt)) marks_[receipt.slot] = std::min(marks_[receipt.slot], kStateless);
   }

@@ -64,13 +64,14 @@ class DeviceShard {
   UpdatePlan PlanUpdate(const StateLayout& layout, Span<const float> hyper,
                         const std::vector<Ticket>& tickets, int64_t least_rows, int32_t* members,
                         const AllocateLocated& allocate);
-  // `written` is the plan's targets, with the spare row for those whose gradient was not finite.
+  // `written` is the plan's targets, with the spare row for those whose step was not finite.
+  // Both are empty after a run that only accumulated, which counts as no step.
   void ConfirmUpdate(Span<const Receipt> receipts, Span<const int32_t> targets,
                      Span<const int32_t> written);
 
   // Of repeated ids, all but the last get the spare row.
   std::vector<Receipt> PlanUpsert(Span<const int64_t> ids, int32_t* targets);
-  void ConfirmUpsert(Span<const Receipt> receipts);
+  void ConfirmUpsert(Span<const Receipt> receipts, Origin origin);
 
   Stats GetStats();
   int64_t serial() const { return shard_->serial(); }

@@ -2,18 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 
 #include "core/error.h"
 #include "core/pool.h"
 
 namespace mxrec {
 namespace {
-
-int64_t WallClock() {
-  const auto since = std::chrono::system_clock::now().time_since_epoch();
-  return std::chrono::duration_cast<std::chrono::seconds>(since).count();
-}
 
 int64_t WaitingCapacity(const IndexOptions& options) {
   return options.counts_ids() ? options.admission_capacity : 0;
@@ -70,10 +64,9 @@ Fresh Index::Resolve(Groups& groups, const Moment& moment, const Ticket& ticket)
     RequireRoom(deserving);
   }
 
+  const Timing timing = Advance(moment);
+  const int64_t time = timing.time;
   ++counters_.tick;
-  const std::optional<int64_t> now = moment.now;
-  if (now) counters_.latest_now = std::max(*now, counters_.latest_now.value_or(*now));
-  const int64_t time = now.value_or(moment.wall_clock.value_or(WallClock()));
   std::vector<PartResult> results(parts);
   ParallelFor(parts, size, [&](int64_t part) {
     if (!may_refuse) groups.Form(part);
@@ -94,6 +87,7 @@ Fresh Index::Resolve(Groups& groups, const Moment& moment, const Ticket& ticket)
   counters_.overflowed += fresh.overflowed;
   counters_.admitted += fresh.ids.size();
   ticket.header->epoch = epoch_;
+  fresh.suspect_time = timing.suspect;
   return fresh;
 }
 
@@ -300,8 +294,6 @@ int64_t Index::Evict(std::optional<int64_t> now) {
   });
   return before - rows_.size();
 }
-
-int64_t Index::Clock() const { return counters_.latest_now ? *counters_.latest_now : WallClock(); }
 
 void Index::MarkChanges() {
   rows_.MarkChanges();

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/clock.h"
 #include "core/groups.h"
 #include "core/id_map.h"
 #include "core/span.h"
@@ -27,13 +28,6 @@ struct IndexOptions {
   bool replaces() const { return on_full != OnFull::kDefault && on_full != OnFull::kError; }
 };
 
-// When a lookup happens.
-struct Moment {
-  std::optional<int64_t> now;  // The caller's own time. Once given, it drives eviction.
-  std::optional<int64_t>
-      wall_clock;  // In place of this machine's, so that copies of a table agree.
-};
-
 struct RowRecord {
   int64_t id;
   int64_t time;              // The greatest `now` of the id's training lookups.
@@ -50,6 +44,7 @@ static_assert(sizeof(RowRecord) == 32);
 #define MXREC_COUNTERS(X) \
   X(step)                 \
   X(tick)                 \
+  X(accumulated)          \
   X(row_hand)             \
   X(waiting_hand)         \
   X(lookups)              \
@@ -73,6 +68,7 @@ struct Fresh {
   std::vector<int32_t> slots;
   int64_t first_ordinal = 0;  // The number of ids admitted before them.
   int64_t overflowed = 0;     // Occurrences of ids that deserved a slot and found none.
+  std::optional<int64_t> suspect_time = {};  // One that the lookup has made count as another.
 };
 
 class Index {
@@ -102,6 +98,9 @@ class Index {
 
   // The greatest `now` that a lookup has passed, or else the wall clock.
   int64_t Clock() const;
+  // Heals a suspect clock if the rows show other times, as those of an old checkpoint may. Gives
+  // what the clock was then.
+  std::optional<int64_t> HealStoredClock();
 
   // For snapshots: see ChangeLog.
   void MarkChanges();
@@ -117,6 +116,15 @@ class Index {
  private:
   struct Candidate;
   struct PartResult;
+  struct Timing {
+    int64_t time;
+    std::optional<int64_t> suspect;
+  };
+
+  // Moves the clock on for a lookup, and gives the time of its rows: see clock.h.
+  Timing Advance(const Moment& moment);
+  std::optional<int64_t> LastTrustedTime(int64_t wall_clock) const;
+  void Heal(int64_t time, int64_t wall_clock);
 
   void RequireRoom(int64_t new_ids) const;
   int64_t CountDeserving(const Groups& groups, int64_t part) const;

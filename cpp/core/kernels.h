@@ -48,7 +48,8 @@ struct RuleKernel {
   int64_t vectors;                           // A row's state is this many vectors of its width,
   int64_t scalars;                           // and then this many numbers.
   const char* (*fault)(const float* hyper);  // What is wrong with finite numbers, or null.
-  void (*update)(const RowUpdate& update);
+  // Gives how many rows it left as they were, because they or their state would not be finite.
+  int64_t (*update)(const RowUpdate& update);
 };
 
 struct Kernels {

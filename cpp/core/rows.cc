@@ -11,7 +11,9 @@ void FirstValues::Write(int64_t id, int64_t ordinal, int64_t dim, float* out) co
   if (random.distribution != Distribution::kBlock) {
     return ActiveKernels().random_row(random, id, dim, out);
   }
-  const uint64_t row = (uint64_t(ordinal) * parts + part) % (block.size() / dim);
+  const uint64_t rows = block.size() / dim;
+  const uint64_t row =
+      by_id && uint64_t(id) < rows ? id : (uint64_t(ordinal) * parts + part) % rows;
   std::copy_n(&block[row * dim], dim, out);
 }
 

@@ -18,6 +18,7 @@ struct FirstValues {
   std::vector<float> block;
   int64_t part = 0;
   int64_t parts = 1;
+  bool by_id = false;  // Whether an id that is the number of one of the block's rows takes that.
 
   // The first row of the id that a shard admits as its `ordinal`-th.
   void Write(int64_t id, int64_t ordinal, int64_t dim, float* out) const;

@@ -84,10 +84,11 @@ void Shard::Lookup(const Batch& batch, const Bags& bags, const Moment& moment, f
       for (; i < end; ++i) sources[i] = bag_of[sources[i]];
     });
   }
-  WarnOfOverflow(fresh.overflowed);
+  WarnAfterLookup(moment, fresh);
 }
 
 void Shard::Read(const Batch& batch, const Bags& bags, float* out) {
+  WarnIfNeverFilled("a read-only lookup");
   const std::shared_lock<FairLock> guard(lock_);
   ReadRows(
       rows().source(), bags,
@@ -95,14 +96,14 @@ void Shard::Read(const Batch& batch, const Bags& bags, float* out) {
       out);
 }
 
-void Shard::Upsert(Span<const int64_t> ids, const Matrix& values) {
+void Shard::Upsert(Span<const int64_t> ids, const Matrix& values, Origin origin) {
   Require(values.rows == ids.size && values.dim == options_.dim, "upsert needs values of shape [",
           ids.size, ", ", options_.dim, "], got [", values.rows, ", ", values.dim, "]");
   Rows& storage = rows();
   const Buffer<int32_t> slots(ids.size);
   const std::lock_guard<FairLock> guard(lock_);
   for (const int32_t slot : index_.Claim(ids, slots.data()).slots) storage.ResetState(slot);
-  provenance_.upserted = true;
+  NoteUpsert(origin);
   for (int64_t i = 0; i < ids.size; ++i) {
     std::copy_n(values.data + i * values.dim, values.dim, storage.values(slots[i]));
   }
@@ -121,8 +122,12 @@ void Shard::Clear() {
 }
 
 int64_t Shard::Evict(std::optional<int64_t> now) {
-  const std::lock_guard<FairLock> guard(lock_);
-  return index_.Evict(now);
+  std::unique_lock<FairLock> guard(lock_);
+  const std::optional<int64_t> suspect = index_.HealStoredClock();
+  const int64_t evicted = index_.Evict(now);
+  guard.unlock();
+  WarnOfSuspectTime(suspect);
+  return evicted;
 }
 
 void Shard::Export(const std::function<std::pair<int64_t*, float*>(int64_t)>& allocate) {
@@ -139,16 +144,17 @@ void Shard::Export(const std::function<std::pair<int64_t*, float*>(int64_t)>& al
 Stats Shard::GetStats() {
   const std::shared_lock<FairLock> guard(lock_);
   const Counters& counted = index_.counters();
-  return {index_.rows().size(),
-          index_.rows().capacity(),
-          index_.bytes() + (rows_ ? rows_->bytes() : 0),
-          counted.lookups,
-          counted.hits,
-          counted.admitted,
-          counted.rejected,
-          counted.overflowed,
-          counted.evicted,
-          counted.nonfinite};
+  return {
+      index_.rows().size(),
+      index_.rows().capacity(),
+      index_.bytes() + (rows_ ? rows_->bytes() : 0) + (accumulator_ ? accumulator_->bytes() : 0),
+      counted.lookups,
+      counted.hits,
+      counted.admitted,
+      counted.rejected,
+      counted.overflowed,
+      counted.evicted,
+      counted.nonfinite};
 }
 
 int64_t Shard::Step() {
@@ -157,29 +163,33 @@ int64_t Shard::Step() {
 }
 
 int64_t Shard::Clock() {
+  std::unique_lock<FairLock> guard(lock_);
+  const std::optional<int64_t> suspect = index_.HealStoredClock();
+  const int64_t time = index_.Clock();
+  guard.unlock();
+  WarnOfSuspectTime(suspect);
+  return time;
+}
+
+bool Shard::IsAsNew() {
   const std::shared_lock<FairLock> guard(lock_);
-  return index_.Clock();
+  return !has_had_weights_ && !HasBeenUsed();
 }
 
-void Shard::WarnOfOverflow(int64_t occurrences) {
-  if (occurrences == 0 || !overflow_warnings_.Allows()) return;
-  Warn(Text(About(options_.name), "it is full at ", options_.index.capacity, " rows, so ",
-            occurrences,
-            " ids of a batch overflowed: they read default_value and were not trained."
-            " Raise device_vocabulary_size, evict rows or set on_full"));
+bool Shard::KeepWeights() {
+  const std::shared_lock<FairLock> guard(lock_);
+  if (!has_had_weights_ || HasBeenUsed()) return false;
+  notices_.left_behind.Spend();
+  return true;
 }
 
-void Shard::WarnOfNewRule(const std::string& old_rule, const std::string& new_rule) const {
-  if (old_rule.empty()) return;
-  Warn(Text(About(options_.name), "it holds the state of the optimizer ", old_rule,
-            " and is now trained with ", new_rule, ", so the state starts anew"));
+bool Shard::HasBeenUsed() const {
+  return provenance_.upserted || provenance_.restored_tick || provenance_.interrupted ||
+         index_.counters().tick > 0;
 }
 
-void Shard::WarnOfNonfinite(int64_t rows) {
-  if (rows == 0 || !nonfinite_warnings_.Allows()) return;
-  Warn(Text(About(options_.name), rows,
-            " rows got a NaN or infinite gradient and were left as they were; "
-            "stats()[\"nonfinite\"] counts them"));
+void Shard::NoteUpsert(Origin origin) {
+  (origin == Origin::kWeights ? has_had_weights_ : provenance_.upserted) = true;
 }
 
 }  // namespace mxrec

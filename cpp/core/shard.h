@@ -7,6 +7,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -14,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/accumulator.h"
 #include "core/expand.h"
 #include "core/index.h"
 #include "core/lock.h"
@@ -53,6 +55,9 @@ struct Provenance {
   bool interrupted = false;  // The latest restore emptied it and did not end. Clear resets this.
 };
 
+// Where upserted rows come from.
+enum class Origin { kUser, kWeights };
+
 class Shard {
  public:
   // Throws if an option is out of range or the memory is not there.
@@ -65,11 +70,16 @@ class Shard {
               int32_t* ticket);
   void Read(const Batch& batch, const Bags& bags, float* out);
 
-  // One step of a rule. A row whose gradient is not finite is left as it was, and counted.
+  // One step of a rule. A row that it would leave not finite stays as it was, and is counted.
   void Update(const StateLayout& layout, Span<const float> hyper,
               const std::vector<Gradient>& gradients);
 
-  void Upsert(Span<const int64_t> ids, const Matrix& values);
+  // Adds one run's gradients to those of earlier runs, and allocates the input of an update. In the
+  // last of every `runs` runs, for which it gives true, that is their mean. Otherwise it is empty.
+  bool Accumulate(int64_t runs, const std::vector<Gradient>& gradients, int64_t least_ids,
+                  const AllocateGradient& allocate);
+
+  void Upsert(Span<const int64_t> ids, const Matrix& values, Origin origin = Origin::kUser);
   void Remove(Span<const int64_t> ids);
   void Clear();
   int64_t Evict(std::optional<int64_t> now);
@@ -80,6 +90,11 @@ class Shard {
   Stats GetStats();
   int64_t Step();
   int64_t Clock();
+  // Whether it has had no weights, upsert, restore or training lookup.
+  bool IsAsNew();
+  // For a load that has nothing for it. If it has had its weights and nothing else, it stays so,
+  // counts as new on purpose, and this gives true.
+  bool KeepWeights();
 
   // No other shard of this process has had or will have this number.
   int64_t serial() const { return serial_; }
@@ -91,15 +106,30 @@ class Shard {
   Rows& rows();
   Lineage& lineage() { return lineage_; }
   Provenance& provenance() { return provenance_; }
+  void NoteUpsert(Origin origin);
 
-  // Rate-limited; call them without the lock.
-  void WarnOfOverflow(int64_t occurrences);
-  void WarnOfNonfinite(int64_t rows);
-
-  // Says nothing if there was no old rule. Call it without the lock.
+  // These warn if there is cause, once or at most once a minute. Call them without the lock.
+  void WarnAfterLookup(const Moment& moment, const Fresh& fresh);
+  void WarnAfterUpdate(int64_t nonfinite);
+  // `use` is what reads it, such as "an export".
+  void WarnIfNeverFilled(const char* use);
+  // For an update on `own_lookups` lookups, in a job that has taken `job_step` steps.
+  void WarnIfLeftBehind(int64_t job_step, int64_t own_lookups);
+  // `sizes` are those of all the table's shards.
+  void WarnIfSkewed(Span<const int64_t> sizes);
+  // Says nothing if there was no old rule.
   void WarnOfNewRule(const std::string& old_rule, const std::string& new_rule) const;
 
  private:
+  struct Notices {
+    RateLimit overflow, nonfinite;
+    Once never_filled, left_behind, no_update, suspect_time, skew;
+    std::atomic<int64_t> lookups{0}, first_run{0};  // Kept until the first update.
+  };
+
+  bool HasBeenUsed() const;
+  void WarnOfSuspectTime(std::optional<int64_t> time);
+  std::vector<Ticket> ReadTickets(const std::vector<Gradient>& gradients) const;
   int64_t ApplyGradient(const Ticket& ticket, const float* gradient, bool redeem,
                         const RuleKernel& rule, const float* hyper);
   int64_t ApplyGradients(const std::vector<Ticket>& tickets, const std::vector<Gradient>& gradients,
@@ -112,8 +142,9 @@ class Shard {
   std::optional<Rows> rows_;
   Lineage lineage_;
   Provenance provenance_;
-  RateLimit overflow_warnings_;
-  RateLimit nonfinite_warnings_;
+  bool has_had_weights_ = false;
+  std::optional<Accumulator> accumulator_;
+  Notices notices_;
 };
 
 // Throws unless the layout and the hyperparameters suit the rule.

@@ -22,19 +22,6 @@ void SumPart(const Grouping& grouping, int64_t part, const float* gradient, int6
                               grouping.members + start, nullptr, sums);
 }
 
-// Takes the slots of rows whose gradient is not finite out of the update, and counts them.
-int64_t DropNonfinite(const float* sums, int64_t dim, Span<int32_t> slots) {
-  const auto all_finite = ActiveKernels().all_finite;
-  if (all_finite(sums, slots.size * dim)) return 0;
-  int64_t dropped = 0;
-  for (int64_t i = 0; i < slots.size; ++i) {
-    if (slots[i] == kAbsent || all_finite(sums + i * dim, dim)) continue;
-    slots[i] = kAbsent;
-    ++dropped;
-  }
-  return dropped;
-}
-
 }  // namespace
 
 void CheckRule(const RuleKernel& rule, const StateLayout& layout, Span<const float> hyper,
@@ -52,11 +39,7 @@ void CheckRule(const RuleKernel& rule, const StateLayout& layout, Span<const flo
        fault);
 }
 
-void Shard::Update(const StateLayout& layout, Span<const float> hyper,
-                   const std::vector<Gradient>& gradients) {
-  const RuleKernel& rule = FindRule(layout.rule);
-  CheckRule(rule, layout, hyper, options_.dim);
-  Rows& storage = rows();
+std::vector<Ticket> Shard::ReadTickets(const std::vector<Gradient>& gradients) const {
   std::vector<Ticket> tickets;
   for (const auto& [memory, values] : gradients) {
     tickets.push_back(Ticket::Read(memory, serial_, options_.index.capacity));
@@ -65,6 +48,38 @@ void Shard::Update(const StateLayout& layout, Span<const float> hyper,
             wanted, ", ", options_.dim, "] like its embedding, got [", values.rows, ", ",
             values.dim, "]");
   }
+  return tickets;
+}
+
+bool Shard::Accumulate(int64_t runs, const std::vector<Gradient>& gradients, int64_t least_ids,
+                       const AllocateGradient& allocate) {
+  Require(runs >= 1, "accumulation_steps must be at least 1, got ", runs);
+  Require(least_ids >= 0 && least_ids <= options_.index.capacity, "it cannot pad a gradient to ",
+          least_ids, " rows");
+  const std::vector<Ticket> tickets = ReadTickets(gradients);
+  notices_.no_update.Spend();
+
+  const std::lock_guard<FairLock> guard(lock_);
+  if (!accumulator_) accumulator_.emplace(index_, serial_, options_.dim);
+  for (size_t t = 0; t < tickets.size(); ++t) {
+    accumulator_->Add(tickets[t], gradients[t].values.data);
+  }
+  int64_t& accumulated = index_.counters().accumulated;
+  if (++accumulated < runs) {
+    accumulator_->TakeNothing(least_ids, allocate);
+    return false;
+  }
+  accumulator_->Take(runs, least_ids, allocate);
+  accumulated = 0;
+  return true;
+}
+
+void Shard::Update(const StateLayout& layout, Span<const float> hyper,
+                   const std::vector<Gradient>& gradients) {
+  const RuleKernel& rule = FindRule(layout.rule);
+  CheckRule(rule, layout, hyper, options_.dim);
+  Rows& storage = rows();
+  const std::vector<Ticket> tickets = ReadTickets(gradients);
 
   std::unique_lock<FairLock> guard(lock_);
   const bool restarts = !storage.layout().Matches(layout);
@@ -84,7 +99,7 @@ void Shard::Update(const StateLayout& layout, Span<const float> hyper,
   guard.unlock();
 
   WarnOfNewRule(old_rule, layout.rule);
-  WarnOfNonfinite(nonfinite);
+  WarnAfterUpdate(nonfinite);
 }
 
 // Sums and updates one part at a time, while its sums are in the cache.
@@ -103,14 +118,13 @@ int64_t Shard::ApplyGradient(const Ticket& ticket, const float* gradient, bool r
       std::copy_n(ticket.slots + grouping.starts[part], size, slots.data());
     }
     SumPart(grouping, part, gradient, dim, sums.data());
-    nonfinite += DropNonfinite(sums.data(), dim, {slots.data(), size});
-    rule.update({{slots.data(), size},
-                 sums.data(),
-                 rows_->values(0),
-                 rows_->state(0),
-                 dim,
-                 hyper,
-                 index_.counters().step + 1});
+    nonfinite += rule.update({{slots.data(), size},
+                              sums.data(),
+                              rows_->values(0),
+                              rows_->state(0),
+                              dim,
+                              hyper,
+                              index_.counters().step + 1});
   });
   return nonfinite;
 }

@@ -24,4 +24,14 @@ class RateLimit {
   std::atomic<int64_t> quiet_until_{INT64_MIN};
 };
 
+// Lets one caller through.
+class Once {
+ public:
+  bool spent() const { return spent_.load(std::memory_order_relaxed); }
+  bool Spend() { return !spent() && !spent_.exchange(true); }
+
+ private:
+  std::atomic<bool> spent_{false};
+};
+
 }  // namespace mxrec

@@ -57,7 +57,7 @@ void FindBags(Context& context) {
 
 void Lookup(Context& context, DeviceShard& shard) {
   const Batch batch = BatchInput(context, 1);
-  shard.Lookup(batch, {Greatest(context, 5), Greatest(context, 6)},
+  shard.Lookup(batch, MomentInput(context, 5),
                context.Output<int32_t>(3, {Ticket::Ints(batch.ids.size)}),
                LocatedOutputs(context, shard, context.Scalar<int64_t>(4, "padded")));
 }
@@ -105,8 +105,9 @@ void PlanUpsert(Context& context, DeviceShard& shard) {
   ReceiptsOutput(context, 1, shard.PlanUpsert(ids, context.Output<int32_t>(0, {ids.size})));
 }
 
+template <Origin kOrigin>
 void ConfirmUpsert(Context& context, DeviceShard& shard) {
-  shard.ConfirmUpsert(ReceiptsInput(context, 1));
+  shard.ConfirmUpsert(ReceiptsInput(context, 1), kOrigin);
 }
 
 constexpr const char* kReceipts = "receipts: int32";
@@ -149,7 +150,9 @@ std::vector<const char*> LocatedAnd(std::vector<const char*> outputs) {
     RegisterOp({"MxrecDevicePlanUpsert", {kHandle, "ids: int64"}, {"targets: int32", kReceipts}},
                Kernel<OnShard<PlanUpsert>>),
     RegisterOp({"MxrecDeviceConfirmUpsert", {kHandle, kReceipts}, {}},
-               Kernel<OnShard<ConfirmUpsert>>),
+               Kernel<OnShard<ConfirmUpsert<Origin::kUser>>>),
+    RegisterOp({"MxrecDeviceConfirmWeights", {kHandle, kReceipts}, {}},
+               Kernel<OnShard<ConfirmUpsert<Origin::kWeights>>>),
     RegisterOp({"MxrecDeviceStats", {kHandle}, {"stats: int64"}},
                Kernel<OnShard<GetStats<DeviceShard>>>),
 };

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "core/clock.h"
 #include "core/expand.h"
 #include "core/groups.h"
 #include "ops/kernel.h"
@@ -23,6 +24,14 @@ inline Batch BatchInput(Context& context, int index) {
                        Greatest(context, index + 2)};
   batch.Check();
   return batch;
+}
+
+// From the inputs `now`, which may hold several ranks' times, and `wall_clock`, which follows it.
+inline Moment MomentInput(Context& context, int index) {
+  const int64_t wall_clock = Greatest(context, index + 1).value_or(WallClock());
+  const std::optional<int64_t> now = CommonTime(context.Input<int64_t>(index), wall_clock);
+  const std::optional<int64_t> greatest = Greatest(context, index);
+  return {now, wall_clock, now == greatest ? std::nullopt : greatest, context.step()};
 }
 
 inline Matrix MatrixInput(Context& context, int index, const char* what) {

@@ -10,13 +10,15 @@
 namespace mxrec {
 namespace {
 
+// The last of DISTRIBUTIONS in mxrec/backends/interface.py: a block whose rows go by id.
+constexpr int64_t kMatrix = int64_t(Distribution::kTruncatedNormal) + 1;
+
 ShardOptions OptionsInput(Context& context) {
   const Span<const int64_t> ints = context.Input<int64_t>(1);
   const Span<const float> floats = context.Input<float>(2);
   const Span<const float> block = context.Input<float>(3);
   Require(ints.size == 11 && floats.size == 3, "a table has 11 integer and 3 float settings");
-  Require(ints[5] >= 0 && ints[5] <= int64_t(OnFull::kError) && ints[6] >= 0 &&
-              ints[6] <= int64_t(Distribution::kTruncatedNormal),
+  Require(ints[5] >= 0 && ints[5] <= int64_t(OnFull::kError) && ints[6] >= 0 && ints[6] <= kMatrix,
           "there is no policy ", ints[5], " with distribution ", ints[6]);
   ShardOptions options;
   options.name = context.String(0);
@@ -26,11 +28,13 @@ ShardOptions OptionsInput(Context& context) {
   options.dim = ints[0];
   options.default_value = floats[0];
   options.index = {ints[1], ints[2], ints[3], uint64_t(ints[4]), OnFull(ints[5])};
-  options.first_values = {
-      {Distribution(ints[6]), floats[1], floats[2], MixText(ints[7], options.name)},
-      {block.begin(), block.end()},
-      ints[8],
-      ints[9]};
+  const bool by_id = ints[6] == kMatrix;
+  options.first_values = {{by_id ? Distribution::kBlock : Distribution(ints[6]), floats[1],
+                           floats[2], MixText(ints[7], options.name)},
+                          {block.begin(), block.end()},
+                          ints[8],
+                          ints[9],
+                          by_id};
   options.holds_rows = ints[10] != 0;
   return options;
 }
@@ -46,7 +50,7 @@ void Lookup(Context& context, Shard& shard) {
   const Bags bags(batch.ids.size, context.Input<int64_t>(4));
   float* rows = context.Output<float>(0, {bags.results(), shard.options().dim});
   int32_t* ticket = context.Output<int32_t>(1, {Ticket::Ints(batch.ids.size)});
-  shard.Lookup(batch, bags, {Greatest(context, 5), Greatest(context, 6)}, rows, ticket);
+  shard.Lookup(batch, bags, MomentInput(context, 5), rows, ticket);
 }
 
 void Read(Context& context, Shard& shard) {
@@ -55,20 +59,44 @@ void Read(Context& context, Shard& shard) {
   shard.Read(batch, bags, context.Output<float>(0, {bags.results(), shard.options().dim}));
 }
 
-void Update(Context& context, Shard& shard) {
-  const Span<const float> first_state = context.Input<float>(2);
-  const int lookups = (context.num_inputs() - 4) / 2;
+// The inputs from `first` on are tickets, and then as many gradients.
+std::vector<Gradient> GradientInputs(Context& context, int first) {
+  const int lookups = (context.num_inputs() - first) / 2;
   std::vector<Gradient> gradients;
-  for (int i = 0; i < lookups; ++i) {
+  for (int i = first; i < first + lookups; ++i) {
     gradients.push_back(
-        {context.Input<int32_t>(4 + i), MatrixInput(context, 4 + lookups + i, "a gradient")});
+        {context.Input<int32_t>(i), MatrixInput(context, i + lookups, "a gradient")});
   }
-  shard.Update({context.String(1), {first_state.begin(), first_state.end()}},
-               context.Input<float>(3), gradients);
+  return gradients;
 }
 
+void Update(Context& context, Shard& shard) {
+  const Span<const float> first_state = context.Input<float>(2);
+  shard.Update({context.String(1), {first_state.begin(), first_state.end()}},
+               context.Input<float>(3), GradientInputs(context, 4));
+}
+
+void Accumulate(Context& context, Shard& shard) {
+  const auto allocate = [&](int64_t ids) {
+    return std::pair(context.Output<int32_t>(0, {Ticket::Ints(ids)}),
+                     context.Output<float>(1, {ids, shard.options().dim}));
+  };
+  const bool due = shard.Accumulate(context.Scalar<int64_t>(1, "runs"), GradientInputs(context, 3),
+                                    context.Scalar<int64_t>(2, "least_ids"), allocate);
+  *context.Output<int64_t>(2, {}) = due;
+}
+
+template <Origin kOrigin>
 void Upsert(Context& context, Shard& shard) {
-  shard.Upsert(context.Input<int64_t>(1), MatrixInput(context, 2, "values"));
+  shard.Upsert(context.Input<int64_t>(1), MatrixInput(context, 2, "values"), kOrigin);
+}
+
+void IsAsNew(Context& context, Shard& shard) { *context.Output<int64_t>(0, {}) = shard.IsAsNew(); }
+
+void FindCommonTime(Context& context) {
+  const std::optional<int64_t> time = CommonTime(context.Input<int64_t>(0), WallClock());
+  Require(time.has_value(), "there must be at least one time");
+  *context.Output<int64_t>(0, {}) = *time;
 }
 
 void Export(Context& context, Shard& shard) {
@@ -111,7 +139,17 @@ void Clock(Context& context, Shard& shard) { *context.Output<int64_t>(0, {}) = s
                 {"N: int >= 1"}},
                Kernel<Collective<OnShard<Update>>>),
     RegisterOp({"MxrecUpsert", {kHandle, "ids: int64", "rows: float"}, {}},
-               Kernel<OnShard<Upsert>>),
+               Kernel<OnShard<Upsert<Origin::kUser>>>),
+    RegisterOp({"MxrecUpsertWeights", {kHandle, "ids: int64", "rows: float"}, {}},
+               Kernel<OnShard<Upsert<Origin::kWeights>>>),
+    RegisterOp({"MxrecIsAsNew", {kHandle}, {"as_new: int64"}}, Kernel<OnShard<IsAsNew>>),
+    RegisterOp(
+        {"MxrecAccumulate",
+         {kHandle, "runs: int64", "least_ids: int64", "tickets: N * int32", "gradients: N * float"},
+         {"ticket: int32", "mean: float", "due: int64"},
+         {"N: int >= 1"}},
+        Kernel<Collective<OnShard<Accumulate>>>),
+    RegisterOp({"MxrecCommonTime", {"times: int64"}, {"time: int64"}}, Kernel<FindCommonTime>),
     RegisterOp({"MxrecExport", {kHandle}, {"ids: int64", "rows: float"}}, Kernel<OnShard<Export>>),
     RegisterOp({"MxrecRemove", {kHandle, "ids: int64"}, {}}, Kernel<OnShard<Remove>>),
     RegisterOp({"MxrecClear", {kHandle}, {}}, Kernel<OnShard<Clear>>),

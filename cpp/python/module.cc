@@ -1,12 +1,15 @@
 // The module mxrec._core. It is the same file as the op library, so both see one registry.
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <vector>
 
+#include "core/clock.h"
 #include "core/error.h"
 #include "core/kernels.h"
 #include "core/memory.h"
 #include "core/pool.h"
+#include "core/registry.h"
 #include "core/warnings.h"
 #include "ops/kernel.h"
 #include "python/bindings.h"
@@ -58,6 +61,20 @@ PYBIND11_MODULE(_core, module) {
   module.def("simd_level", [] { return ActiveKernels().name; });
   module.def("use_simd_level", UseSimdLevel);
   module.def("reserved_bytes", ReservedBytes);
+  module.def("most_state_vectors", [] {
+    int64_t most = 0;
+    for (const RuleKernel& rule : ActiveKernels().rules) most = std::max(most, rule.vectors);
+    return most;
+  });
+  module.def("common_time",
+             [](std::vector<int64_t> times) { return CommonTime(times, WallClock()); });
+  module.def(
+      "warn_if_never_filled",
+      [](int64_t handle, const char* use) { FindShard(handle)->WarnIfNeverFilled(use); },
+      py::call_guard<py::gil_scoped_release>());
+  module.def(
+      "keep_weights", [](int64_t handle) { return FindShard(handle)->KeepWeights(); },
+      py::call_guard<py::gil_scoped_release>());
   module.def("pool_seconds", [] {
     const PoolSeconds seconds = MeasuredSeconds();
     return std::pair(seconds.in_kernels, seconds.in_parallel_regions);

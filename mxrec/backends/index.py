@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
+import dataclasses
+from typing import Callable, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from mxrec.backends.contents import Contents
+from mxrec.backends.index_contents import IndexContents
 from mxrec.backends.interface import (
     DISTRIBUTIONS,
     ON_FULL,
@@ -16,7 +19,8 @@ from mxrec.backends.interface import (
     ShardSpec,
     Store,
 )
-from mxrec.runtime.native import HOST, ops, optional_input, shaped, text_input
+from mxrec.runtime import scopes
+from mxrec.runtime.native import ops, optional_input, shaped, text_input
 
 # TensorFlow's error for use before init shows this name.
 OWNER_VARIABLE = "needs_get_init_hashtable_op"
@@ -74,9 +78,9 @@ class Owner:
 
     def __init__(self, create: Callable[[], tf.Tensor], after: Sequence[tf.Operation] = ()) -> None:
         self._variable = self.initializer = None
-        with tf.device(HOST):
+        with scopes.host():
             if tf.executing_eagerly():
-                self._handle = create()
+                self.handle = create()
                 return
             variable = self._variable = tf.Variable(
                 np.int64(0),
@@ -96,14 +100,20 @@ class Owner:
             self.initializer = tf.group(
                 tf.cond(exists, lambda: tf.constant(True), assign), name="init"
             )
-            self._handle = variable.read_value()
+            self.handle = variable.read_value()
 
     def read(self) -> tf.Tensor:
         """Read anew for each op, which then follows the caller's control dependencies."""
-        return self._handle if self._variable is None else self._variable.read_value()
+        with scopes.host():
+            return self.handle if self._variable is None else self._variable.read_value()
 
-    def value_in(self, sess: tf.Session | None) -> int:
-        return int(self._handle if sess is None else sess.run(self._handle))
+
+class Accumulated(NamedTuple):
+    """What an update is to apply after a run that added to the sums."""
+
+    ticket: tf.Tensor
+    mean: tf.Tensor
+    due: tf.Tensor  # int64 []: 1 if the run was the last of its kind, and otherwise 0.
 
 
 class IndexedShard(Store):
@@ -112,20 +122,40 @@ class IndexedShard(Store):
     def __init__(
         self, spec: ShardSpec, holds_rows: bool, after: Sequence[tf.Operation] = ()
     ) -> None:
-        self.spec = spec
+        self.spec = dataclasses.replace(
+            spec, weights=None
+        )  # An eager table has no more use for them.
         make_block = spec.first_values.block
         block = optional_input(None if make_block is None else make_block(), tf.float32)
         self._index = Owner(lambda: _create(spec, block, holds_rows), after)
+        self._initializer = self._index.initializer
+        if holds_rows:
+            self._initializer = self._with_weights(self._initializer, spec)
 
     @property
     def initializer(self) -> tf.Operation | None:
-        return self._index.initializer
+        return self._initializer
 
     def handle(self) -> tf.Tensor:
         return self._index.read()
 
-    def handle_in(self, sess: tf.Session | None) -> int:
-        return self._index.value_in(sess)
+    @property
+    def locator(self) -> tf.Tensor:
+        return self._index.handle
+
+    def contents(self, sess: tf.Session | None, handle: int | None = None) -> Contents:
+        return IndexContents(self.handle_in(sess, handle))
+
+    def handle_in(self, sess: tf.Session | None, handle: int | None = None) -> int:
+        if handle is None:
+            handle = self.locator if sess is None else sess.run(self.locator)
+        return int(handle)
+
+    def note_job_step(self, step: tf.Tensor, lookups: int) -> tf.Operation | None:
+        return ops.mxrec_note_job_step(self.handle(), step, lookups)
+
+    def note_sizes(self, sizes: tf.Tensor) -> tf.Operation | None:
+        return ops.mxrec_note_sizes(self.handle(), sizes)
 
     def step(self) -> tf.Tensor:
         return shaped(ops.mxrec_step(self.handle()), [])
@@ -144,3 +174,38 @@ class IndexedShard(Store):
 
     def evict(self, now: tf.Tensor | None) -> tf.Tensor:
         return shaped(ops.mxrec_evict(self.handle(), optional_input(now)), [])
+
+    def _accumulate(
+        self,
+        runs: int,
+        tickets: Sequence[tf.Tensor],
+        gradients: Sequence[tf.Tensor],
+        size: int | None = None,
+    ) -> Accumulated:
+        """See cpp/core/accumulator.h. With a `size`, the result is padded to that many ids."""
+        ticket, mean, due = ops.mxrec_accumulate(self.handle(), runs, size or 0, tickets, gradients)
+        return Accumulated(
+            shaped(ticket, [None]), shaped(mean, [size, self.spec.dim]), shaped(due, [])
+        )
+
+    def _with_weights(self, created: tf.Operation | None, spec: ShardSpec) -> tf.Operation | None:
+        """An init op that goes on from `created` to write the weights, if the shard is new."""
+        if spec.weights is None:
+            return created
+        ids, rows = spec.weights
+        if created is None:
+            with scopes.host():
+                return self._write_weights(tf.constant(ids), tf.constant(rows))
+
+        # Through Python, so that the graph holds no copy of them.
+        def supply(as_new: int) -> tuple[np.ndarray, np.ndarray]:
+            return (ids, rows) if as_new else (ids[:0], rows[:0])
+
+        with scopes.host(), tf.control_dependencies([created]):
+            as_new = ops.mxrec_is_as_new(self.handle())
+            fed_ids, fed_rows = tf.numpy_function(supply, [as_new], [tf.int64, tf.float32])
+            return self._write_weights(shaped(fed_ids, [None]), shaped(fed_rows, [None, spec.dim]))
+
+    def _write_weights(self, ids: tf.Tensor, rows: tf.Tensor) -> tf.Operation | None:
+        """An upsert that does not count as the user's, so that it hides no missing load."""
+        return ops.mxrec_upsert_weights(self.handle(), ids, rows)

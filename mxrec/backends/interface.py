@@ -11,6 +11,7 @@ import abc
 import dataclasses
 from typing import Any, Callable, ContextManager, NamedTuple, Sequence
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.contents import Contents
@@ -30,7 +31,7 @@ STATS = (
     "nonfinite",
 )
 ON_FULL = ("default", "lru", "lfu", "error")
-DISTRIBUTIONS = ("block", "uniform", "normal", "truncated_normal")
+DISTRIBUTIONS = ("block", "uniform", "normal", "truncated_normal", "matrix")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,7 @@ class FirstValues:
 
     A random distribution gives `center + scale * x`, where `x` depends on the seed, the table's
     name and the id alone. `"block"` hands out the rows of `block()`, a `[k, dim]` tensor, in turn.
+    So does `"matrix"`, but for the ids from 0 to `k - 1`, which get the row of their number.
     """
 
     distribution: str
@@ -63,6 +65,8 @@ class ShardSpec:
     first_values: FirstValues
     part: int = 0
     parts: int = 1
+    # The ids and rows that a new shard gets from its init op.
+    weights: tuple[np.ndarray, np.ndarray] | None = dataclasses.field(default=None, compare=False)
 
     @property
     def about(self) -> str:
@@ -94,6 +98,7 @@ class Request:
 
 
 # What a store needs to turn an embedding's gradient into an update. Only that store reads it.
+# It is a nest, and in a shard's the first tensor comes from the host's op that made the lookup.
 Ticket = Any
 
 # Called once in a training lookup with the `[k, dim]` tensor whose gradient the store wants, and
@@ -113,12 +118,14 @@ class Rule:
       apply: the update in stock ops, `(w, state, g, hyper, t) -> (w, state)`. `w` and `g` are
         `[k, dim]`; `state` lists the vectors as `[k, dim]`, then the scalars as `[k, 1]`; `hyper`
         lists float32 scalars; `t` is the float32 ordinal of this update, from 1.
+      runs: of this many runs of an update, the last takes the step, on their mean gradient.
     """
 
     name: str
     vectors: tuple[float, ...]
     scalars: tuple[float, ...]
     apply: Callable[..., tuple[tf.Tensor, list[tf.Tensor]]]
+    runs: int = 1
 
     def first_state(self, dim: int) -> list[float]:
         return [value for value in self.vectors for _ in range(dim)] + list(self.scalars)
@@ -127,10 +134,13 @@ class Rule:
 class Store(abc.ABC):
     """The rows of one table."""
 
+    # Whether the graphs that use it may have ops that a run skips, as those of `tf.cond` are.
+    may_branch = True
+
     @property
     @abc.abstractmethod
     def initializer(self) -> tf.Operation | None:
-        """The op that gives a session its own empty table, unless it has one. None when eager."""
+        """The op that gives a session its own new table, unless it has one. None when eager."""
 
     @abc.abstractmethod
     def lookup(self, request: Request, watch: Watch) -> tf.Tensor:
@@ -144,6 +154,17 @@ class Store(abc.ABC):
         self, rule: Rule, hyper: tf.Tensor, gradients: Sequence[tuple[Ticket, tf.Tensor]]
     ) -> tf.Operation | None:
         """One step per id, on the dense gradients of watched tensors. `hyper` is float32 `[h]`."""
+
+    @abc.abstractmethod
+    def note_job_step(self, step: tf.Tensor, lookups: int) -> tf.Operation | None:
+        """Warns if the job's step shows that it has resumed, and this table has not.
+
+        It goes with each update, and `lookups` is the number of that update's gradients.
+        """
+
+    @abc.abstractmethod
+    def note_sizes(self, sizes: tf.Tensor) -> tf.Operation | None:
+        """Warns if the sizes of all the table's shards are far from even."""
 
     @abc.abstractmethod
     def step(self) -> tf.Tensor:
@@ -177,9 +198,17 @@ class Store(abc.ABC):
     def evict(self, now: tf.Tensor | None) -> tf.Tensor:
         """Drops this shard's cold rows, and gives their number as an int64 scalar."""
 
+    @property
     @abc.abstractmethod
-    def contents(self, sess: tf.Session | None) -> Contents:
-        """This shard as `sess` holds it (None when eager). Adds no ops."""
+    def locator(self) -> tf.Tensor:
+        """An int64 scalar, built with the table, whose value tells which shard a session has."""
+
+    @abc.abstractmethod
+    def contents(self, sess: tf.Session | None, handle: int | None = None) -> Contents:
+        """This shard as `sess` holds it (None when eager). Adds no ops.
+
+        `handle` is the value of `locator`, if the caller has fetched it already.
+        """
 
 
 class Groups(NamedTuple):
@@ -204,6 +233,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def host(self) -> ContextManager[Any]:
         """A scope for stock ops on ids and other bookkeeping, which must stay on the host."""
+
+    @abc.abstractmethod
+    def beside_rows(self) -> ContextManager[Any]:
+        """A scope for stock ops on the rows that a lookup has read, such as pooling."""
 
     @abc.abstractmethod
     def group(self, request: Request, parts: int = 1) -> Groups:

@@ -20,7 +20,8 @@ from mxrec.backends.interface import Ticket
 from mxrec.keras import callers, receipts
 from mxrec.optimizers.base import SparseOptimizer
 from mxrec.runtime import compat, state
-from mxrec.runtime.native import HOST, ops, shaped
+from mxrec.runtime.native import ops, shaped
+from mxrec.runtime.scopes import HOST
 from mxrec.table.table import TableParts
 
 _LOG = logging.getLogger("mxrec")
@@ -104,15 +105,17 @@ class Anchor(compat.KerasVariableHooks, keras.Variable):
             return value
         divisor = _divisor(self._table.about, optimizers)
         accumulating = bool(optimizers[0].gradient_accumulation_steps)
+        job_step = tf.cast(optimizers[0].iterations, tf.int64)
         if tf.executing_eagerly():
-            self._redeem(value, divisor, accumulating)
+            self._redeem(value, divisor, job_step, accumulating)
             return value
         claims = self.ledger.trace(value)
         if claims is not None:
-            self._step(claims, divisor)
+            self._step(claims, divisor, job_step)
         else:
             anchor = weakref.proxy(self)  # TensorFlow never lets go of the function.
-            tf.py_function(lambda *pair: anchor._redeem(*pair, accumulating), [value, divisor], [])
+            inputs = [value, divisor, job_step]
+            tf.py_function(lambda *values: anchor._redeem(*values, accumulating), inputs, [])
         return value
 
     def _require_zeros(self, value: tf.Tensor) -> None:
@@ -130,7 +133,9 @@ class Anchor(compat.KerasVariableHooks, keras.Variable):
                     self._table.about,
                 )
 
-    def _redeem(self, value: tf.Tensor, divisor: Any, accumulating: bool) -> None:
+    def _redeem(
+        self, value: tf.Tensor, divisor: Any, job_step: tf.Tensor, accumulating: bool
+    ) -> None:
         about = self._table.about
         claims, unknown, issued = self.ledger.redeem(value.numpy())
         if accumulating and (claims or unknown) and issued > receipts.PLACES:
@@ -153,9 +158,9 @@ class Anchor(compat.KerasVariableHooks, keras.Variable):
                 "mxrec.distributed.allreduce_gradients"
             )
         if claims:
-            self._step(claims, float(divisor))
+            self._step(claims, float(divisor), job_step)
 
-    def _step(self, claims: Sequence[receipts.Claim], divisor: Any) -> None:
+    def _step(self, claims: Sequence[receipts.Claim], divisor: Any, job_step: tf.Tensor) -> None:
         assert self.optimizer is not None  # Or there would have been no receipt.
         with self._table.scope("update"):
             gradients = []
@@ -168,7 +173,7 @@ class Anchor(compat.KerasVariableHooks, keras.Variable):
                 gradients.append(
                     (tf.nest.pack_sequence_as(self._ticket_structure, tensors), gradient)
                 )
-            self.optimizer.update_table(self._table, gradients)
+            self.optimizer.update_table(self._table, gradients, job_step)
 
 
 @tf.RegisterGradient("MxrecWatch")

@@ -17,7 +17,10 @@ from mxrec.table.spec import CONFIGURABLE, TableSpec
 _LOG = logging.getLogger("mxrec")
 
 # The table arguments that a layer takes by keyword. Its own `trainable` is Keras's.
-TABLE_KEYWORDS = tuple(key for key in CONFIGURABLE if key not in ("dimension", "trainable"))
+TABLE_KEYWORDS = (
+    *(key for key in CONFIGURABLE if key not in ("dimension", "trainable")),
+    "weights",
+)
 
 _OPTIMIZERS = {
     name: value
@@ -27,7 +30,9 @@ _OPTIMIZERS = {
 
 
 def from_table(spec: TableSpec) -> dict[str, Any]:
-    config = {key: getattr(spec, key) for key in TABLE_KEYWORDS if not key.endswith("_dtype")}
+    """Like those of Keras's own layers, the weights go into a saved file and not into a config."""
+    left_out = ("key_dtype", "value_dtype", "weights")
+    config = {key: getattr(spec, key) for key in TABLE_KEYWORDS if key not in left_out}
     return {**config, "initializer": _from_initializer(spec.initializer)}
 
 
@@ -74,7 +79,7 @@ def from_optimizer(about: str, optimizer: SparseOptimizer | None) -> dict[str, A
 
 
 def _plain(about: str, key: str, value: Any) -> Any:
-    if isinstance(value, (str, bool, float)):
+    if isinstance(value, (str, int, float)):
         return value
     if compat.is_schedule(value):
         return from_callable(value)

@@ -8,12 +8,10 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.backends.interface import Ticket, Watch
 from mxrec.runtime import checks, compat
+from mxrec.table.graphs import graph_dictionary
 from mxrec.table.table import StaticEmbTable, TableParts, parts_of
 
 LOCAL_EMBEDDING_COLLECTION = "LOCAL_EMBEDDING_COLLECTION"
-
-# A meta graph leaves out a collection whose key is no string.
-_SOURCES = ("mxrec", "embedding sources")
 
 
 class Source(NamedTuple):
@@ -22,6 +20,11 @@ class Source(NamedTuple):
     embedding: tf.Tensor
     table: TableParts
     ticket: Ticket
+
+
+def _sources(graph: tf.Graph) -> dict[int, Source]:
+    """In call order, by the identity of their embeddings."""
+    return graph_dictionary(graph, "embedding sources")
 
 
 def collecting_watch(table: TableParts) -> Watch:
@@ -35,7 +38,7 @@ def collecting_watch(table: TableParts) -> Watch:
 
     def watch(embedding: tf.Tensor, ticket: Ticket) -> tf.Tensor:
         tf.add_to_collection(LOCAL_EMBEDDING_COLLECTION, embedding)
-        tf.add_to_collection(_SOURCES, Source(embedding, table, ticket))
+        _sources(embedding.graph)[id(embedding)] = Source(embedding, table, ticket)
         return embedding
 
     return watch
@@ -44,8 +47,7 @@ def collecting_watch(table: TableParts) -> Watch:
 def source_of(embedding: Any) -> Source | None:
     if not isinstance(embedding, tf.Tensor) or not hasattr(embedding, "graph"):
         return None
-    sources = embedding.graph.get_collection(_SOURCES)
-    return next((source for source in sources if source.embedding is embedding), None)
+    return _sources(embedding.graph).get(id(embedding))
 
 
 def get_sparse_embedding(
@@ -62,5 +64,6 @@ def get_sparse_embedding(
         tables = [tables]
     if not isinstance(tables, Iterable):
         raise checks.refuse("tables", "a list of tables", tables)
-    wanted = [parts_of(table, "each of tables") for table in tables]
-    return [source.embedding for source in tf.get_collection(_SOURCES) if source.table in wanted]
+    wanted = {parts_of(table, "each of tables") for table in tables}
+    sources = _sources(tf.get_default_graph()).values()
+    return [source.embedding for source in sources if source.table in wanted]

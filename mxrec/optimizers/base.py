@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import re
 from typing import Any, Callable, Iterable, Mapping, Sequence
@@ -11,8 +12,9 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.backends.interface import Rule, Ticket
 from mxrec.lookup.embeddings import get_sparse_embedding, source_of
+from mxrec.optimizers import mistakes
 from mxrec.optimizers.hyperparameters import Range
-from mxrec.runtime import checks, compat, tensors
+from mxrec.runtime import checks, compat, scopes, tensors
 from mxrec.table.table import StaticEmbTable, TableParts
 
 _LOG = logging.getLogger("mxrec")
@@ -34,10 +36,12 @@ class SparseOptimizer(tf.train.Optimizer):
         numbers: Mapping[str, tuple[Any, Range]],
         use_locking: bool,
         name: str,
+        accumulation_steps: int,
     ) -> None:
         """`numbers` has the rule's hyperparameters in order, `learning_rate` first."""
         super().__init__(checks.boolean("use_locking", use_locking), _check_name(name))
-        self._rule = rule
+        runs = checks.integer(f"{name}: accumulation_steps", accumulation_steps, 1, 2**24)
+        self._rule = dataclasses.replace(rule, runs=runs)
         self._slot_names = slot_names
         self._slot_variable_names: dict[str, str | None] = {}
         self._ranges = {key: allowed for key, (_, allowed) in numbers.items()}
@@ -48,7 +52,8 @@ class SparseOptimizer(tf.train.Optimizer):
     def get_config(self) -> dict[str, Any]:
         """The arguments that make an optimizer that updates rows as this one does."""
         numbers = {"learning_rate": self._check("learning_rate", self._lr), **self._numbers}
-        return {**numbers, **self._settings, "name": self.get_name()}
+        settings = {**self._settings, "accumulation_steps": self._rule.runs}
+        return {**numbers, **settings, "name": self.get_name()}
 
     def _check(self, key: str, value: Any) -> Any:
         return self._ranges[key].check(f"{self.get_name()}: {key}", value, key == "learning_rate")
@@ -77,7 +82,7 @@ class SparseOptimizer(tf.train.Optimizer):
         Args:
           grads_and_vars: pairs of a gradient and a tensor from `get_sparse_embedding()` or a
             variable. Gradients are dense or `IndexedSlices`; those that are None are skipped.
-          global_step: a variable to add 1 to afterwards.
+          global_step: a variable to add 1 to after each run, also one that only accumulates.
           name: the op's name; by default the optimizer's.
         """
         name = self.get_name() if name is None else _check_name(name)
@@ -86,7 +91,8 @@ class SparseOptimizer(tf.train.Optimizer):
         self._check("learning_rate", self._lr)
         pairs = _check_pairs(name, grads_and_vars)
 
-        with tf.name_scope(name, values=[target for _, target in pairs]) as scope:
+        targets = [target for _, target in pairs]
+        with tf.name_scope(name, values=targets) as scope, scopes.full_precision():
             tables: dict[TableParts, list[tuple[Ticket, tf.Tensor]]] = {}
             variables: dict[int, tuple[Any, list[tf.Tensor]]] = {}
             for gradient, target in pairs:
@@ -99,7 +105,7 @@ class SparseOptimizer(tf.train.Optimizer):
                     entry = (source.ticket, _dense(source.table.about + name, gradient, target))
                     tables.setdefault(source.table, []).append(entry)
 
-            updates = [self.update_table(table, entries) for table, entries in tables.items()]
+            updates = self._update_tables(tables, global_step) if tables else []
             # A gradient may read any variable, so none changes until all gradients are there.
             ready = [gradient for _, gradients in variables.values() for gradient in gradients]
             ready += [gradient for entries in tables.values() for _, gradient in entries]
@@ -115,6 +121,15 @@ class SparseOptimizer(tf.train.Optimizer):
         update.graph.add_to_collection(tf.GraphKeys.TRAIN_OP, update)
         return update
 
+    def _update_tables(
+        self, tables: Mapping[TableParts, Sequence[tuple[Ticket, tf.Tensor]]], global_step: Any
+    ) -> list[tf.Operation | None]:
+        mistakes.warn_of_own_sums(
+            (table, gradient) for table, entries in tables.items() for _, gradient in entries
+        )
+        step = mistakes.job_step(global_step, all(table.store.may_branch for table in tables))
+        return [self.update_table(table, entries, step) for table, entries in tables.items()]
+
     def _hyper(self, steps: Callable[[], tf.Tensor]) -> list[Any]:
         numbers = {"learning_rate": self._check("learning_rate", self._lr), **self._numbers}
         return [
@@ -129,17 +144,31 @@ class SparseOptimizer(tf.train.Optimizer):
                 f"{table.about}it keeps the state of the optimizer {table.rule.name}, so "
                 f"{self.get_name()} ({self._rule.name}) cannot train it too; use one kind per table"
             )
+        if table.rule is not None and table.rule.runs != self._rule.runs:
+            raise ValueError(
+                f"{table.about}it is trained with accumulation_steps={table.rule.runs}, so "
+                f"{self.get_name()} cannot train it with {self._rule.runs}; use one value per table"
+            )
 
     def update_table(
-        self, table: TableParts, gradients: Sequence[tuple[Ticket, tf.Tensor]]
+        self,
+        table: TableParts,
+        gradients: Sequence[tuple[Ticket, tf.Tensor]],
+        job_step: tf.Tensor | None = None,
     ) -> tf.Operation | None:
-        """For the rest of the package: one step on the gradients of a table's lookups."""
+        """For the rest of the package: one step on the gradients of a table's lookups.
+
+        `job_step` is an int64 scalar: how many steps the rest of the model has taken.
+        """
         self.check_table(table)
         with table.backend.host():
             hyper = tf.convert_to_tensor(self._hyper(table.store.step), tf.float32)
         update = table.store.update(self._rule, hyper, gradients)
         table.rule = self._rule
-        return update
+        if job_step is None:
+            return update
+        with table.backend.host(), tf.control_dependencies([update]):
+            return table.store.note_job_step(job_step, len(gradients))
 
     def _update_variable(self, variable: Any, gradient: tf.Tensor) -> tf.Operation | None:
         """The rule on every row of a variable, whose last axis counts as the row."""
@@ -161,6 +190,11 @@ class SparseOptimizer(tf.train.Optimizer):
                 tensor, [int(np.prod(shape[:-1])), *(tensor.shape[-1:].as_list() or [1])]
             )
 
+        if rule.runs > 1:
+            total = self._slot(variable, "accumulated", 0, shape, dtype)
+            earlier = self._slot(variable, "accumulated_runs", 0, [], tf.int64)
+            sums, runs = total.read_value() + gradient, earlier.read_value() + 1
+            gradient = sums / rule.runs
         weights, state = rule.apply(
             as_rows(variable.read_value()),
             [as_rows(slot.read_value()) for slot in slots],
@@ -171,9 +205,14 @@ class SparseOptimizer(tf.train.Optimizer):
         weights = tf.reshape(weights, shape)
         if variable.constraint is not None:
             weights = variable.constraint(weights)
-        values = [weights, *map(tf.reshape, state, shapes), steps + 1]
+        targets = [variable, *slots, *counter]
+        values = [weights, *map(tf.reshape, state, shapes), steps + 1][: len(targets)]
+        if rule.runs > 1:  # With no branch, which Ascend could not skip.
+            due = runs >= rule.runs
+            values = [compat.where(due, new, old.read_value()) for new, old in zip(values, targets)]
+            values += [compat.where(due, tf.zeros_like(part), part) for part in (sums, runs)]
+            targets += [total, earlier]
         with tf.control_dependencies(values):
-            targets = [variable, *slots, *counter]
             return tf.group(
                 [tf.assign(*pair, use_locking=self._use_locking) for pair in zip(targets, values)]
             )

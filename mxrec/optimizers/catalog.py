@@ -2,7 +2,8 @@
 
 Each number is a float, a scalar tensor or a callable of no arguments, and the rate may also be a
 Keras `LearningRateSchedule`. Below, `g` is the sum of an id's gradients and `w` its row; rows that
-no lookup read do not change.
+no lookup read do not change. With `accumulation_steps=n`, the last of every `n` runs takes the
+step, and `g` is the mean over those runs.
 """
 
 from __future__ import annotations
@@ -12,7 +13,15 @@ from typing import Any
 from mxrec.backends.interface import Rule
 from mxrec.optimizers import rules
 from mxrec.optimizers.base import SparseOptimizer
-from mxrec.optimizers.hyperparameters import ANY, BETA, EPSILON, NOT_POSITIVE, POSITIVE, UP_TO_TEN
+from mxrec.optimizers.hyperparameters import (
+    ANY,
+    BETA,
+    EPSILON,
+    FRACTION,
+    NOT_POSITIVE,
+    POSITIVE,
+    UP_TO_TEN,
+)
 from mxrec.runtime import checks
 
 
@@ -37,6 +46,7 @@ class AdamWOptimizer(SparseOptimizer):
         name: str = "AdamWOptimizer",
         *,
         bias_correction: str = "global",
+        accumulation_steps: int = 1,
     ) -> None:
         if checks.choice("bias_correction", bias_correction, ("global", "row")) == "row":
             rule = Rule("adamw_row", (0.0, 0.0), (0.0,), rules.adamw_row)
@@ -49,7 +59,7 @@ class AdamWOptimizer(SparseOptimizer):
             "epsilon": (epsilon, EPSILON),
             "weight_decay": (weight_decay, UP_TO_TEN),
         }
-        super().__init__(rule, ("m", "v", "row_steps"), numbers, False, name)
+        super().__init__(rule, ("m", "v", "row_steps"), numbers, False, name, accumulation_steps)
         self._settings = {"bias_correction": bias_correction}
 
 
@@ -57,10 +67,17 @@ class SGDOptimizer(SparseOptimizer):
     """`w ← w − lr·g`, as `tf.compat.v1.train.GradientDescentOptimizer`."""
 
     def __init__(
-        self, learning_rate: Any, use_locking: bool = False, name: str = "GradientDescent"
+        self,
+        learning_rate: Any,
+        use_locking: bool = False,
+        name: str = "GradientDescent",
+        *,
+        accumulation_steps: int = 1,
     ) -> None:
         numbers = {"learning_rate": (learning_rate, ANY)}
-        super().__init__(Rule("sgd", (), (), rules.sgd), (), numbers, use_locking, name)
+        super().__init__(
+            Rule("sgd", (), (), rules.sgd), (), numbers, use_locking, name, accumulation_steps
+        )
 
 
 class MomentumOptimizer(SparseOptimizer):
@@ -73,6 +90,8 @@ class MomentumOptimizer(SparseOptimizer):
         use_locking: bool = False,
         name: str = "Momentum",
         use_nesterov: bool = False,
+        *,
+        accumulation_steps: int = 1,
     ) -> None:
         numbers = {
             "learning_rate": (learning_rate, ANY),
@@ -80,7 +99,7 @@ class MomentumOptimizer(SparseOptimizer):
             "use_nesterov": (float(checks.boolean("use_nesterov", use_nesterov)), ANY),
         }
         rule = Rule("momentum", (0.0,), (), rules.momentum)
-        super().__init__(rule, ("momentum",), numbers, use_locking, name)
+        super().__init__(rule, ("momentum",), numbers, use_locking, name, accumulation_steps)
         self._settings = {"use_nesterov": bool(use_nesterov)}
 
 
@@ -93,10 +112,13 @@ class AdagradOptimizer(SparseOptimizer):
         initial_accumulator_value: float = 0.1,
         use_locking: bool = False,
         name: str = "Adagrad",
+        *,
+        accumulation_steps: int = 1,
     ) -> None:
         first = checks.number("initial_accumulator_value", initial_accumulator_value, 1e-37)
         numbers = {"learning_rate": (learning_rate, ANY)}
-        super().__init__(self._rule_from(first), ("accumulator",), numbers, use_locking, name)
+        rule = self._rule_from(first)
+        super().__init__(rule, ("accumulator",), numbers, use_locking, name, accumulation_steps)
         self._settings = {"initial_accumulator_value": first}
 
     @staticmethod
@@ -113,8 +135,16 @@ class RowWiseAdagradOptimizer(AdagradOptimizer):
         initial_accumulator_value: float = 0.1,
         use_locking: bool = False,
         name: str = "RowWiseAdagrad",
+        *,
+        accumulation_steps: int = 1,
     ) -> None:
-        super().__init__(learning_rate, initial_accumulator_value, use_locking, name)
+        super().__init__(
+            learning_rate,
+            initial_accumulator_value,
+            use_locking,
+            name,
+            accumulation_steps=accumulation_steps,
+        )
 
     @staticmethod
     def _rule_from(first: float) -> Rule:
@@ -134,6 +164,8 @@ class AdamOptimizer(SparseOptimizer):
         epsilon: Any = 1e-8,
         use_locking: bool = False,
         name: str = "Adam",
+        *,
+        accumulation_steps: int = 1,
     ) -> None:
         numbers = {
             "learning_rate": (learning_rate, ANY),
@@ -142,7 +174,7 @@ class AdamOptimizer(SparseOptimizer):
             "epsilon": (epsilon, POSITIVE),
         }
         rule = Rule("adam", (0.0, 0.0), (), rules.adam)
-        super().__init__(rule, ("m", "v"), numbers, use_locking, name)
+        super().__init__(rule, ("m", "v"), numbers, use_locking, name, accumulation_steps)
 
 
 class FtrlOptimizer(SparseOptimizer):
@@ -161,6 +193,8 @@ class FtrlOptimizer(SparseOptimizer):
         linear_name: str | None = None,
         l2_shrinkage_regularization_strength: Any = 0.0,
         beta: Any = None,
+        *,
+        accumulation_steps: int = 1,
     ) -> None:
         first = checks.number("initial_accumulator_value", initial_accumulator_value, 0)
         numbers = {
@@ -172,6 +206,68 @@ class FtrlOptimizer(SparseOptimizer):
             "beta": (0.0 if beta is None else beta, ANY),
         }
         rule = Rule("ftrl", (first, 0.0), (), rules.ftrl)
-        super().__init__(rule, ("accum", "linear"), numbers, use_locking, name)
+        super().__init__(rule, ("accum", "linear"), numbers, use_locking, name, accumulation_steps)
         self._settings = {"initial_accumulator_value": first}
         self._slot_variable_names = {"accum": accum_name, "linear": linear_name}
+
+
+class RMSPropOptimizer(SparseOptimizer):
+    """RMSProp as in `tf.compat.v1.train.RMSPropOptimizer`.
+
+        s ← decay·s + (1−decay)·g²        v ← momentum·v + lr·g / √(s + ε)        w ← w − v
+
+    `s` starts at 1. If `centered`, the square of the like mean of `g` is taken from it in the root.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        decay: Any = 0.9,
+        momentum: Any = 0.0,
+        epsilon: Any = 1e-10,
+        use_locking: bool = False,
+        centered: bool = False,
+        name: str = "RMSProp",
+        *,
+        accumulation_steps: int = 1,
+    ) -> None:
+        if checks.boolean("centered", centered):
+            rule = Rule("rmsprop_centered", (1.0, 0.0, 0.0), (), rules.rmsprop)
+        else:
+            rule = Rule("rmsprop", (1.0, 0.0), (), rules.rmsprop)
+        numbers = {
+            "learning_rate": (learning_rate, ANY),
+            "decay": (decay, FRACTION),
+            "momentum": (momentum, ANY),
+            "epsilon": (epsilon, ANY),
+        }
+        slots = ("rms", "momentum", "mg")
+        super().__init__(rule, slots, numbers, use_locking, name, accumulation_steps)
+        self._settings = {"centered": bool(centered)}
+
+
+class AdadeltaOptimizer(SparseOptimizer):
+    """Adadelta as in `tf.compat.v1.train.AdadeltaOptimizer`.
+
+    s ← rho·s + (1−rho)·g²        d = √(u + ε) / √(s + ε) · g
+    u ← rho·u + (1−rho)·d²        w ← w − lr·d
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        rho: Any = 0.95,
+        epsilon: Any = 1e-8,
+        use_locking: bool = False,
+        name: str = "Adadelta",
+        *,
+        accumulation_steps: int = 1,
+    ) -> None:
+        numbers = {
+            "learning_rate": (learning_rate, ANY),
+            "rho": (rho, FRACTION),
+            "epsilon": (epsilon, POSITIVE),
+        }
+        rule = Rule("adadelta", (0.0, 0.0), (), rules.adadelta)
+        slots = ("accum", "accum_update")
+        super().__init__(rule, slots, numbers, use_locking, name, accumulation_steps)

@@ -58,6 +58,7 @@ def _takes_nothing(function: Callable[..., Any]) -> bool:
 ANY = Range()
 POSITIVE = Range(open_low=True)
 UP_TO_TEN = Range(high=10.0)
+FRACTION = Range(high=1.0)
 BETA = Range(high=1.0, open_high=True)
 EPSILON = Range(high=1.0, open_low=True, open_high=True)
 NOT_POSITIVE = Range(low=-checks.FLOAT32_MAX, high=0.0)

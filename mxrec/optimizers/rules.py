@@ -69,3 +69,20 @@ def ftrl(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tenso
     linear = state[1] + (g + 2 * shrinkage * w - (raised - state[0] ** -power) / rate * w)
     excess = tf.minimum(tf.maximum(linear, -l1), l1) - linear
     return tf.div_no_nan(excess, (raised + beta) / rate + 2 * l2), [squares, linear]
+
+
+def rmsprop(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tensor) -> Updated:
+    """Also `rmsprop_centered`, whose state has the mean gradient as its third part."""
+    rate, decay, momentum, epsilon = hyper
+    squares = decay * state[0] + (1 - decay) * g * g
+    means = [decay * mean + (1 - decay) * g for mean in state[2:]]
+    spread = squares - means[0] * means[0] if means else squares
+    step = momentum * state[1] + rate * g / tf.sqrt(spread + epsilon)
+    return w - step, [squares, step, *means]
+
+
+def adadelta(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tensor) -> Updated:
+    rate, rho, epsilon = hyper
+    squares = rho * state[0] + (1 - rho) * g * g
+    step = tf.sqrt(state[1] + epsilon) / tf.sqrt(squares + epsilon) * g
+    return w - rate * step, [squares, rho * state[1] + (1 - rho) * step * step]

@@ -9,14 +9,15 @@ from typing import Callable, NamedTuple, Sequence
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.interface import Backend, Request, Rule, ShardSpec, Ticket, Watch
-from mxrec.distributed.communicator import Communicator
+from mxrec.distributed.communicator import Communicator, Received
 from mxrec.table.spanning import SpanningStore
+from mxrec.table.turns import Turn, Turns
 
 
 class _Ticket(NamedTuple):
     shard: Ticket  # For the ids of all ranks.
     size: tf.Tensor  # [1]: how many of them are this rank's.
-    serial: tf.Tensor
+    turn: Turn
 
 
 class DataParallel(SpanningStore):
@@ -33,6 +34,7 @@ class DataParallel(SpanningStore):
         if first.block is not None:
             first = dataclasses.replace(first, block=functools.partial(self._agree, first.block))
         super().__init__(dataclasses.replace(spec, first_values=first), backend, communicator)
+        self._turns = Turns(communicator.rank == 0, self._exchange)
 
     def lookup(self, request: Request, watch: Watch) -> tf.Tensor:
         if not request.training:
@@ -41,20 +43,26 @@ class DataParallel(SpanningStore):
         with self._backend.host():
             size = groups.sizes[0]
             clock = tf.reshape(tf.cast(tf.timestamp(), tf.int64), [1])
-            asked = self._exchange(
-                "ids of training lookup",
-                shared=[groups.ids[:size], groups.counts[:size], self._times(request), clock],
-            )
+            own = [groups.ids[:size], groups.counts[:size], self._times(request), clock]
+
+        def look_up(asked: Received) -> tuple[tuple[tf.Tensor, tf.Tensor, Ticket], tf.Tensor]:
             ids, counts, now, clocks = asked.tensors
-            everyone = Request(ids, True, counts, now=now, wall_clock=tf.reduce_max(clocks))
-            start = tf.reduce_sum(asked.sizes[: self._communicator.rank])
-        rows, ticket = self._train_shard(everyone)
-        # Not `rows[a:b]`, which on TensorFlow 1.15 has an `assign` and passes for a variable.
-        own = watch(
-            tf.slice(rows, [start, 0], [size, self._spec.dim]),
-            _Ticket(ticket, groups.sizes, asked.serial),
+            with self._backend.host():
+                everyone = Request(ids, True, counts, now=now, wall_clock=tf.reduce_max(clocks))
+                start = tf.reduce_sum(asked.sizes[: self._communicator.rank])
+            rows, ticket = self._train_shard(everyone)
+            return (rows, start, ticket), tf.nest.flatten(ticket)[0]
+
+        (rows, start, ticket), turn, ended = self._turns.take(
+            "ids of training lookup", own, look_up
         )
-        return self._backend.expand(own, groups.inverse, request.splits)
+        with self._backend.host(), tf.control_dependencies(ended):
+            start = tf.identity(start)
+        # Not `rows[a:b]`, which on TensorFlow 1.15 has an `assign` and passes for a variable.
+        watched = watch(
+            tf.slice(rows, [start, 0], [size, self._spec.dim]), _Ticket(ticket, groups.sizes, turn)
+        )
+        return self._backend.expand(watched, groups.inverse, request.splits)
 
     def update(
         self, rule: Rule, hyper: tf.Tensor, gradients: Sequence[tuple[Ticket, tf.Tensor]]
@@ -65,11 +73,25 @@ class DataParallel(SpanningStore):
                 "gradients",
                 shared=[gradient],
                 sizes=ticket.size,
-                follows=ticket.serial,
-                signature=f"optimizer {rule.name}",
+                follows=ticket.turn.serial,
+                signature=self._describe_rule(rule),
             )
             gathered.append((ticket.shard, received.tensors[0]))
-        return self._shard.update(rule, hyper, gathered)
+        return self._turns.follow(
+            "update",
+            gradients[0][0].turn,
+            [hyper, *(gradient for _, gradient in gathered)],
+            lambda: self._shard.update(rule, hyper, gathered),
+        )
+
+    def evict(self, now: tf.Tensor | None) -> tf.Tensor:
+        def evict(times: Received) -> tuple[tf.Tensor, tf.Tensor]:
+            evicted = self._evict_shard(times.tensors[0], now is not None)
+            return evicted, evicted
+
+        evicted, _, ended = self._turns.take("time of eviction", [self._eviction_time(now)], evict)
+        with self._backend.host(), tf.control_dependencies(ended):
+            return tf.identity(evicted)
 
     def _agree(self, block: Callable[[], tf.Tensor]) -> tf.Tensor:
         """Rank 0's first values, on every rank."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import numbers
 from typing import Any
@@ -11,6 +12,8 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.backends.interface import FirstValues
 from mxrec.runtime import checks, compat, tensors
+
+_LOG = logging.getLogger("mxrec")
 
 # An initializer that the core cannot reproduce is called once, for a block of at most this many
 # values. Calling it for each batch would give every batch the same rows if it has a seed.
@@ -41,6 +44,8 @@ def check(what: str, initializer: Any) -> Any:
         checks.number(what, initializer)
     else:
         wanted = "an initializer, a callable (shape, dtype), a number or a [dimension] array"
+        if np.ndim(values) == 2:
+            wanted += " (a matrix of rows goes in weights=)"
         raise checks.refuse(what, wanted, initializer)
     return initializer
 
@@ -62,6 +67,8 @@ def describe(what: str, initializer: Any, shape: tuple[int, int], seed: int) -> 
         return _constant(what, float("Ones" in classes), dim)
     if "Constant" in classes and np.size(initializer.value) in (1, dim):
         return _constant(what, np.ravel(initializer.value).squeeze(), dim)
+    if "Constant" in classes and np.shape(initializer.value)[1:] == (dim,):
+        return _matrix(what, initializer.value)
     random = _distribution(classes, initializer, shape)
     if random is None:
         rows = min(size, _BLOCK_VALUES // dim)
@@ -84,6 +91,19 @@ def _constant(what: str, value: Any, dim: int) -> FirstValues:
         raise checks.refuse(what, f"one finite number, or {dim} of them", value)
     row = np.broadcast_to(values, (1, dim)).copy()
     return FirstValues("block", block=lambda: tf.constant(row))
+
+
+def _matrix(what: str, value: Any) -> FirstValues:
+    rows = np.array(value, np.float32)
+    if not len(rows) or not np.isfinite(rows).all():
+        raise checks.refuse(what, "a matrix of finite numbers", value)
+    _LOG.warning(
+        "%s is a matrix, so an id from 0 to %d gets the row of its number, but only in its first "
+        "training lookup. Pass the matrix as weights= to make the rows readable at once",
+        what,
+        len(rows) - 1,
+    )
+    return FirstValues("matrix", block=lambda: tf.constant(rows))
 
 
 def _distribution(

@@ -6,7 +6,7 @@ from typing import NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.interface import Groups, Request, Rule, Ticket, Watch
+from mxrec.backends.interface import STATS, Groups, Request, Rule, Ticket, Watch
 from mxrec.distributed.communicator import Received
 from mxrec.table.spanning import SpanningStore
 
@@ -39,7 +39,7 @@ class ModelParallel(SpanningStore):
                 dealt=[gradient],
                 sizes=ticket.sizes,
                 follows=ticket.serial,
-                signature=f"optimizer {rule.name}",
+                signature=self._describe_rule(rule),
             )
             owned.append((ticket.shard, received.tensors[0]))
         return self._shard.update(rule, hyper, owned)
@@ -50,14 +50,22 @@ class ModelParallel(SpanningStore):
             ids, rows = tf.boolean_mask(ids, owned), tf.boolean_mask(rows, owned)
         return self._shard.upsert(ids, rows)
 
+    def evict(self, now: tf.Tensor | None) -> tf.Tensor:
+        (times,) = self._exchange("time of eviction", shared=[self._eviction_time(now)]).tensors
+        return self._evict_shard(times, now is not None)
+
     def _train(self, request: Request, groups: Groups, watch: Watch) -> tf.Tensor:
+        with self._backend.host():
+            size = tf.slice(self.stats(), [STATS.index("size")], [1])
         asked = self._exchange(
             "ids of training lookup",
             dealt=[groups.ids, groups.counts],
             sizes=groups.sizes,
-            shared=[self._times(request)],
+            shared=[self._times(request), size],
         )
-        ids, counts, now = asked.tensors
+        ids, counts, now, sizes = asked.tensors
+        with self._backend.host(), tf.control_dependencies([self.note_sizes(sizes)]):
+            now = tf.identity(now)
         rows, ticket = self._train_shard(Request(ids, training=True, counts=counts, now=now))
         answer = self._answer("rows of training lookup", rows, asked)
         return watch(answer.tensors[0], _Ticket(ticket, groups.sizes, answer.serial))

@@ -9,6 +9,7 @@ from typing import Any, Mapping
 import tensorflow.compat.v1 as tf
 
 from mxrec.runtime import checks, compat, state
+from mxrec.table.graphs import graph_dictionary
 from mxrec.table.spec import TableSpec, check_name, make_spec
 from mxrec.table.table import StaticEmbTable, parts_of
 
@@ -47,6 +48,7 @@ def get_embedding_table(
     max_norm: float | None = _UNSET,
     trainable: bool = _UNSET,
     admission_capacity: int | None = _UNSET,
+    weights: Any = _UNSET,
 ) -> StaticEmbTable:
     """Makes a table, or gives the one of this name that the graph already has.
 
@@ -71,18 +73,21 @@ def get_embedding_table(
       trainable: if false, every lookup is read-only. Default: true.
       admission_capacity: how many waiting ids are counted exactly. Default: the table's size, and
         at least 65,536.
+      weights: rows that the table has from init, as `(ids, rows)` or as a matrix whose row `i` is
+        id `i`'s. Default: none.
     """
-    given = {key: value for key, value in locals().items() if value is not _UNSET}
+    # A copy, because a debugger that reads this frame adds to what `locals()` has given.
+    passed = dict(locals())
+    given = {key: value for key, value in passed.items() if value is not _UNSET}
     arguments = configured_arguments(given.pop("name"), given)
     with tf.init_scope():
         if tf.executing_eagerly():
             return unlisted_table(make_spec(name, arguments))
-        tables = get_existing_tables()
-        for table in tables:
-            if table.name == name:
-                _warn_of_differences(parts_of(table).spec, arguments)
-                return table
-        table = StaticEmbTable(make_spec(name, arguments), len(tables))
+        tables = _tables_by_name()
+        if name in tables:
+            _warn_of_differences(parts_of(tables[name]).spec, arguments)
+            return tables[name]
+        table = tables[name] = StaticEmbTable(make_spec(name, arguments), len(tables))
         tf.add_to_collection(EMBEDDING_TABLE_COLLECTION, table)
         # The second is what MonitoredTrainingSession runs in each new session.
         tf.add_to_collections(
@@ -90,6 +95,14 @@ def get_embedding_table(
             parts_of(table).store.initializer,
         )
         return table
+
+
+def _tables_by_name() -> dict[str, StaticEmbTable]:
+    """The graph's index of its tables, which starts again if a script has cleared their list."""
+    tables: dict[str, StaticEmbTable] = graph_dictionary(tf.get_default_graph(), "tables")
+    if not tf.get_collection_ref(EMBEDDING_TABLE_COLLECTION):
+        tables.clear()
+    return tables
 
 
 def configured_arguments(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,5 +134,5 @@ def get_existing_tables() -> list[StaticEmbTable]:
 
 
 def get_init_hashtable_op() -> list[tf.Operation]:
-    """One op per table, which gives a session an empty table unless it has that table already."""
+    """One op per table, which gives a session a new table unless it has that table already."""
     return tf.get_collection(INIT_HASHTABLE_COLLECTION)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, ClassVar
 
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.contents import Contents
-from mxrec.backends.interface import Backend, Request, ShardSpec, Store, Ticket
+from mxrec.backends.interface import Backend, Request, Rule, ShardSpec, Store, Ticket
 from mxrec.distributed.communicator import Communicator, Received
+from mxrec.runtime.native import ops, shaped
 
 
 class SpanningStore(Store):
@@ -21,14 +23,21 @@ class SpanningStore(Store):
     strategy: ClassVar[str]
 
     def __init__(self, spec: ShardSpec, backend: Backend, communicator: Communicator) -> None:
-        self._spec = spec
+        self._spec = dataclasses.replace(spec, weights=None)
         self._backend = backend
         self._communicator = communicator
         self._shard = backend.create_shard(spec)
+        self.may_branch = self._shard.may_branch
 
     @property
     def initializer(self) -> tf.Operation | None:
         return self._shard.initializer
+
+    def note_job_step(self, step: tf.Tensor, lookups: int) -> tf.Operation | None:
+        return self._shard.note_job_step(step, lookups)
+
+    def note_sizes(self, sizes: tf.Tensor) -> tf.Operation | None:
+        return self._shard.note_sizes(sizes)
 
     def step(self) -> tf.Tensor:
         return self._shard.step()
@@ -51,15 +60,12 @@ class SpanningStore(Store):
     def clear(self) -> tf.Operation | None:
         return self._shard.clear()
 
-    def evict(self, now: tf.Tensor | None) -> tf.Tensor:
-        with self._backend.host():
-            own = tf.reshape(self.clock() if now is None else now, [-1])
-            (times,) = self._exchange("time of eviction", shared=[own]).tensors
-            latest = tf.reduce_max(times)
-        return self._shard.evict(latest)
+    @property
+    def locator(self) -> tf.Tensor:
+        return self._shard.locator
 
-    def contents(self, sess: tf.Session | None) -> Contents:
-        return self._shard.contents(sess)
+    def contents(self, sess: tf.Session | None, handle: int | None = None) -> Contents:
+        return self._shard.contents(sess, handle)
 
     def _exchange(self, what: str, signature: str = "", **arguments: Any) -> Received:
         """An exchange named for this table. One that starts a step checks that the tables agree."""
@@ -68,6 +74,21 @@ class SpanningStore(Store):
             signature=signature if "follows" in arguments else self._describe(),
             **arguments,
         )
+
+    def _eviction_time(self, now: tf.Tensor | None) -> tf.Tensor:
+        """What this rank tells the others before they evict, as a vector."""
+        with self._backend.host():
+            return tf.reshape(self.clock() if now is None else now, [-1])
+
+    def _evict_shard(self, times: tf.Tensor, given: bool) -> tf.Tensor:
+        """A time that was given is obeyed, but a suspect clock yields to the other ranks'."""
+        with self._backend.host():
+            time = tf.reduce_max(times) if given else shaped(ops.mxrec_common_time(times), [])
+        return self._shard.evict(time)
+
+    @staticmethod
+    def _describe_rule(rule: Rule) -> str:
+        return f"optimizer {rule.name}, accumulation_steps {rule.runs}"
 
     def _describe(self) -> str:
         spec, first = self._spec, self._spec.first_values

@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 from mxrec.backends.interface import MOST_DIM, ON_FULL, ShardSpec
 from mxrec.runtime import checks
 from mxrec.table import first_values
+from mxrec.table.weights import Weights, check_weights
 
 _FEWEST_WAITING_IDS = 65_536
 
@@ -41,6 +42,7 @@ class TableSpec:
     max_norm: float | None = None
     trainable: bool = True
     admission_capacity: int | None = None
+    weights: Weights | None = None
 
     def shard(self, rank: int, ranks: int, seed: int) -> ShardSpec:
         part, parts = (rank, ranks) if self.distribution_strategy == "MP" else (0, 1)
@@ -66,6 +68,7 @@ class TableSpec:
             ),
             part=part,
             parts=parts,
+            weights=None if self.weights is None else self.weights.owned_by(part, parts, capacity),
         )
 
     def differences(self, other: TableSpec) -> list[str]:
@@ -74,7 +77,7 @@ class TableSpec:
             {**vars(spec), "initializer": first_values.identity(spec.initializer)}
             for spec in (self, other)
         )
-        return [key for key in CONFIGURABLE if mine[key] != theirs[key]]
+        return [key for key in (*CONFIGURABLE, "weights") if mine[key] != theirs[key]]
 
 
 _Check = Callable[[str, Any], Any]
@@ -139,11 +142,14 @@ def check_configured(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def make_spec(name: str, arguments: Mapping[str, Any]) -> TableSpec:
-    checked = check_configured(name, {"initializer": None, **arguments})
+    rest = {"initializer": None, **arguments}
+    given = rest.pop("weights", None)
+    checked = check_configured(name, rest)
     for key in ("dimension", "device_vocabulary_size"):
         if key not in checked:
             raise ValueError(
                 f"{checks.about(name)}{key} is missing; pass it, or set it under "
                 f'[mxrec.tables."{name}"] in the config file'
             )
-    return TableSpec(name, **checked)
+    rows = check_weights(f"{checks.about(name)}weights", given, checked["dimension"])
+    return TableSpec(name, **checked, weights=rows)

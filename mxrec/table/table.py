@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import Any, Iterator
+import logging
+from typing import Any, Iterator, Mapping
 
 import tensorflow.compat.v1 as tf
 
@@ -14,6 +15,8 @@ from mxrec.distributed import world
 from mxrec.runtime import checks, compat, state, tensors
 from mxrec.table.sharding import distribute
 from mxrec.table.spec import TableSpec
+
+_LOG = logging.getLogger("mxrec")
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,6 +32,16 @@ class TableParts:
     @property
     def about(self) -> str:
         return checks.about(self.spec.name)
+
+    def warn_if_accumulating(self, counters: Mapping[str, int]) -> None:
+        """For a save, whose snapshot has these counters."""
+        if self.rule is not None and self.rule.runs > 1 and counters["accumulated"]:
+            _LOG.warning(
+                "%sit is saved after %d of its accumulation_steps=%d runs, without their "
+                "gradients, so the first step of a job that resumes from here lacks them. Save "
+                "after a multiple of %d runs",
+                *(self.about, counters["accumulated"], self.rule.runs, self.rule.runs),
+            )
 
     @contextlib.contextmanager
     def scope(self, action: str) -> Iterator[None]:
@@ -62,6 +75,8 @@ class StaticEmbTable:
             backend = current_backend()
             store = distribute(shard, spec.distribution_strategy, backend, world.communicator())
             graph = None if tf.executing_eagerly() else tf.get_default_graph()
+        if graph is None:  # The table has its weights by now, and is to hold the only copy.
+            spec = dataclasses.replace(spec, weights=None)
         self._parts = TableParts(spec, backend, store, graph)
         self._capacity = shard.capacity
         self._table_id = table_id

@@ -111,24 +111,73 @@ bool AllFinite(const float* values, int64_t size) {
   return greatest < 0x7f800000;
 }
 
+// Puts back those of some rows that are no longer finite, and counts them. `before` has a row and
+// its state for each slot.
+__attribute__((noinline, cold)) int64_t Undo(const RowUpdate& update, Span<const int32_t> slots,
+                                             int64_t width, const float* before) {
+  const int64_t dim = update.dim;
+  int64_t undone = 0;
+  for (int64_t i = 0; i < slots.size; ++i, before += dim + width) {
+    if (slots[i] < 0) continue;
+    float* const row = update.rows + slots[i] * dim;
+    float* const state = update.state + slots[i] * width;
+    if (AllFinite(row, dim) && AllFinite(state, width)) continue;
+    std::copy_n(before, dim, row);
+    std::copy_n(before + dim, width, state);
+    ++undone;
+  }
+  return undone;
+}
+
+// Rows change in place. Their old values wait in the first-level cache until a run of them has
+// proved finite, which takes one branch for the run.
 template <class Rule>
-__attribute__((flatten)) void Update(const RowUpdate& update) {
+__attribute__((flatten)) int64_t Update(const RowUpdate& update) {
   const Rule rule(update.hyper, update.step);
   const Span<const int32_t> slots = update.slots;
   const int64_t dim = update.dim;
   const int64_t width = Rule::kVectors * dim + Rule::kScalars;
   const int64_t ahead = RowsAhead(dim + width);
   float* const rows = update.rows;
-  float* const state = update.state;
+  float* const states = update.state;
   const float* const gradients = update.gradients;
-  for (int64_t i = -ahead; i < slots.size; ++i) {
-    if (i + ahead < slots.size && slots[i + ahead] >= 0) {
-      PrefetchRow(rows + slots[i + ahead] * dim, dim);
-      PrefetchRow(state + slots[i + ahead] * width, width);
+  const auto prefetch = [&](int64_t i) {
+    if (i >= slots.size || slots[i] < 0) return;
+    PrefetchRow(rows + slots[i] * dim, dim);
+    PrefetchRow(states + slots[i] * width, width);
+  };
+  for (int64_t i = 0; i < ahead; ++i) prefetch(i);
+
+  alignas(64) float before[(1 + Rule::kVectors) * kMostDim + Rule::kScalars];
+  const int64_t run = std::size(before) / (dim + width);
+  int64_t undone = 0;
+  for (int64_t begin = 0; begin < slots.size; begin += run) {
+    const int64_t end = std::min(begin + run, slots.size);
+    FiniteCheck check;
+    for (int64_t i = begin; i < end; ++i) {
+      prefetch(i + ahead);
+      if (slots[i] < 0) continue;
+      float* const row = rows + slots[i] * dim;
+      float* const state = states + slots[i] * width;
+      float* const kept = before + (i - begin) * (dim + width);
+      ForLanes(0, dim, [&](auto at) {
+        at.Store(kept, at.Load(row));
+        for (int64_t v = 0; v < Rule::kVectors; ++v) {
+          at.Store(kept + (v + 1) * dim, at.Load(state + v * dim));
+        }
+      });
+      for (int64_t s = width - Rule::kScalars; s < width; ++s) kept[dim + s] = state[s];
+      rule.Apply(row, state, gradients + i * dim, dim);
+      ForLanes(0, dim, [&](auto at) {
+        auto zeros = at.Load(row) * 0;
+        for (int64_t v = 0; v < Rule::kVectors; ++v) zeros *= at.Load(state + v * dim);
+        check.Add(zeros);
+      });
+      for (int64_t s = width - Rule::kScalars; s < width; ++s) check.Add(state[s] * 0);
     }
-    if (i < 0 || slots[i] < 0) continue;
-    rule.Apply(rows + slots[i] * dim, state + slots[i] * width, gradients + i * dim, dim);
+    if (!check.Holds()) undone += Undo(update, {slots.data + begin, end - begin}, width, before);
   }
+  return undone;
 }
 
 template <class... Rule>

@@ -36,6 +36,38 @@ inline __attribute__((always_inline)) void ForLanes(int64_t at, int64_t end, con
   for (int64_t rest = (end - at) & 3; rest > 0; --rest) body(Lanes<float>{end - rest});
 }
 
+// Zero times a number is zero only if the number is finite. This sums such products, with no
+// branch.
+class FiniteCheck {
+ public:
+  template <class V>
+  void Add(V zeros) {
+    if constexpr (sizeof(V) == sizeof(Vector)) {
+      wide_ += zeros;
+    } else if constexpr (sizeof(V) == sizeof(float)) {
+      single_ += zeros;
+    } else {
+      for (size_t at = 0; at < sizeof(V); at += sizeof(Float4)) {
+        Float4 four;
+        std::memcpy(&four, reinterpret_cast<const char*>(&zeros) + at, sizeof(four));
+        narrow_ += four;
+      }
+    }
+  }
+
+  bool Holds() {
+    Float4 fours[kLanes / 4];
+    std::memcpy(fours, &wide_, sizeof(fours));
+    for (const Float4& four : fours) narrow_ += four;
+    return (narrow_[0] + narrow_[1]) + (narrow_[2] + narrow_[3]) + single_ == 0;
+  }
+
+ private:
+  Vector wide_ = {};
+  Float4 narrow_ = {};
+  float single_ = 0;
+};
+
 // Calls body(dim), with a constant for the commonest widths so that their loops unroll.
 template <class Body>
 void WithWidth(int64_t dim, const Body& body) {

@@ -185,5 +185,55 @@ struct Ftrl : RuleDefaults {
   }
 };
 
+// The state is the mean square, the momentum and, if centered, the mean gradient.
+template <bool kCentered>
+struct RmsProp : RuleDefaults {
+  static constexpr const char* kName = kCentered ? "rmsprop_centered" : "rmsprop";
+  static constexpr int64_t kHyper = 4, kVectors = kCentered ? 3 : 2;
+  float rate, decay, momentum, epsilon;
+
+  RmsProp(const float* hyper, int64_t)
+      : rate(hyper[0]), decay(hyper[1]), momentum(hyper[2]), epsilon(hyper[3]) {}
+  void Apply(float* w, float* state, const float* g, int64_t dim) const {
+    const RmsProp self = *this;
+    ForLanes(0, dim, [&](auto at) {
+      const auto gradient = at.Load(g);
+      auto spread = self.decay * at.Load(state) + (1 - self.decay) * gradient * gradient;
+      at.Store(state, spread);
+      if (kCentered) {
+        const auto mean = self.decay * at.Load(state + 2 * dim) + (1 - self.decay) * gradient;
+        at.Store(state + 2 * dim, mean);
+        spread -= mean * mean;
+      }
+      const auto step =
+          self.momentum * at.Load(state + dim) + self.rate * gradient / Sqrt(spread + self.epsilon);
+      at.Store(state + dim, step);
+      at.Store(w, at.Load(w) - step);
+    });
+  }
+};
+
+// The state is the mean square of the gradients, and that of the steps.
+struct Adadelta : RuleDefaults {
+  static constexpr const char* kName = "adadelta";
+  static constexpr int64_t kHyper = 3, kVectors = 2;
+  float rate, rho, epsilon;
+
+  Adadelta(const float* hyper, int64_t) : rate(hyper[0]), rho(hyper[1]), epsilon(hyper[2]) {}
+  void Apply(float* w, float* state, const float* g, int64_t dim) const {
+    const Adadelta self = *this;
+    ForLanes(0, dim, [&](auto at) {
+      const auto gradient = at.Load(g);
+      const auto squares = self.rho * at.Load(state) + (1 - self.rho) * gradient * gradient;
+      const auto steps = at.Load(state + dim);
+      const auto step = Sqrt(steps + self.epsilon) / Sqrt(squares + self.epsilon) * gradient;
+      at.Store(state, squares);
+      at.Store(state + dim, self.rho * steps + (1 - self.rho) * step * step);
+      at.Store(w, at.Load(w) - self.rate * step);
+    });
+  }
+};
+
 template <template <class...> class List>
-using AllRules = List<Sgd, Momentum, Adagrad, RowWiseAdagrad, Adam, AdamW, RowAdamW, Ftrl>;
+using AllRules = List<Sgd, Momentum, Adagrad, RowWiseAdagrad, Adam, AdamW, RowAdamW, Ftrl,
+                      RmsProp<false>, RmsProp<true>, Adadelta>;

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+import functools
+import operator
+from typing import Callable, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.contents import Contents
-from mxrec.backends.device import pieces, pooling, scopes
+from mxrec.backends.device import pieces, pooling
 from mxrec.backends.device.contents import DeviceContents, Mover
 from mxrec.backends.device.matrix import Matrices, Matrix, Site, split_state
 from mxrec.backends.index import IndexedShard, Owner, batch_inputs
 from mxrec.backends.interface import STATS, Request, Rule, ShardSpec, Ticket, Watch
-from mxrec.runtime import compat, tensors
+from mxrec.runtime import compat, scopes, tensors
 from mxrec.runtime.native import ops, optional_input, shaped, text_input
 
 _FIXED_EXTRAS = 2
@@ -37,6 +39,7 @@ class DeviceShard(IndexedShard):
 
     def __init__(self, spec: ShardSpec, site: Site) -> None:
         self._site = site
+        self.may_branch = not site.on_ascend
         self._matrices = Matrices(spec, site)
         self._mover = Mover(spec, self._matrices)
         self._allocated_at_init: set[Matrix] = set()
@@ -44,17 +47,14 @@ class DeviceShard(IndexedShard):
             # Rows first, so that a table that is too large is refused for their bytes.
             rows = [] if site.on_ascend else [self._matrices.rows.allocate()]
             super().__init__(spec, holds_rows=False, after=rows)
-            with tf.control_dependencies([super().initializer]):
+            with tf.control_dependencies([self._initializer]):
                 index = self.handle()
             self._owner = Owner(lambda: ops.mxrec_device_create(index), after=[index.op])
             self._init = tf.group(self._owner.initializer, name="init_device")
             if site.on_ascend:
                 self._is_empty = self._require_empty()
                 self._allocate_at_init(self._matrices.rows)
-
-    @property
-    def initializer(self) -> tf.Operation:
-        return self._init
+            self._initializer = self._with_weights(self._init, spec)
 
     def lookup(self, request: Request, watch: Watch) -> tf.Tensor:
         size = request.ids.shape.num_elements()
@@ -82,6 +82,9 @@ class DeviceShard(IndexedShard):
         assert matrices is not None, f"{rule.name} has more state than a device shard declares"
         tickets = [ticket for ticket, _ in gradients]
         each_id = [self._gradient_of_each_id(*pair) for pair in gradients]
+        due = None
+        if rule.runs > 1:
+            tickets, each_id, due = self._accumulated(rule.runs, tickets, each_id)
         sizes = [ticket.size for ticket in tickets]
         size = None if None in sizes else sum(sizes)
         count = None if size is None else min(size, self.spec.capacity) + 1
@@ -112,16 +115,19 @@ class DeviceShard(IndexedShard):
 
             def train(piece: Sequence[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Operation]]:
                 sums, targets, slots, places, state_slots = piece
-                finite = tf.is_finite(tf.reduce_sum(sums, axis=1))
-                written = compat.where(finite, targets, self._matrices.rows.spare_row)
                 state = [matrix.gather(state_slots) for matrix in matrices]
                 rows = self._gather(slots, places, extras)
                 rows, state = rule.apply(rows, state, sums, numbers, step)
+                finite = _are_finite([rows, *state])
+                written = compat.where(finite, targets, self._matrices.rows.spare_row)
                 parts = zip([self._matrices.rows, *matrices], [rows, *state])
                 return written, [matrix.scatter(written, part) for matrix, part in parts]
 
             written, writes = pieces.run(train, columns, self._site)
         with scopes.host(), tf.control_dependencies(writes):
+            if due is not None:
+                end = tf.cast(due, tf.int32) * tf.size(targets)
+                targets, written = targets[:end], written[:end]
             return ops.mxrec_device_confirm_update(
                 self._owner.read(), plan.receipts, targets, written
             )
@@ -136,15 +142,27 @@ class DeviceShard(IndexedShard):
         return shaped(found.ids, [None]), self._read(found, None)
 
     def upsert(self, ids: tf.Tensor, rows: tf.Tensor) -> tf.Operation:
+        return self._write(ids, rows, ops.mxrec_device_confirm_upsert)
+
+    def _write_weights(self, ids: tf.Tensor, rows: tf.Tensor) -> tf.Operation:
+        return self._write(ids, rows, ops.mxrec_device_confirm_weights)
+
+    def _write(
+        self, ids: tf.Tensor, rows: tf.Tensor, confirm: Callable[..., tf.Operation]
+    ) -> tf.Operation:
         with scopes.host():
             with tf.control_dependencies([rows]):  # Values that are refused claim no slots.
                 targets, receipts = ops.mxrec_device_plan_upsert(self._owner.read(), ids)
             write = self._matrices.rows.scatter(shaped(targets, ids.shape), rows)
             with tf.control_dependencies([write]):
-                return ops.mxrec_device_confirm_upsert(self._owner.read(), receipts)
+                return confirm(self._owner.read(), receipts)
 
-    def contents(self, sess: tf.Session | None) -> Contents:
-        return DeviceContents(self._owner.value_in(sess), sess, self._mover)
+    @property
+    def locator(self) -> tf.Tensor:
+        return self._owner.handle
+
+    def contents(self, sess: tf.Session | None, handle: int | None = None) -> Contents:
+        return DeviceContents(self.handle_in(sess, handle), sess, self._mover)
 
     def _read(self, located: Sequence[tf.Tensor], count: int | None) -> tf.Tensor:
         """The rows that a host op has located with its first three outputs."""
@@ -175,6 +193,18 @@ class DeviceShard(IndexedShard):
                     gradient = shaped(tf.identity(gradient), wanted)
             return gradient if ticket.bags is None else tf.gather(gradient, ticket.bags)
 
+    def _accumulated(
+        self, runs: int, tickets: Sequence[_Ticket], each_id: Sequence[tf.Tensor]
+    ) -> tuple[list[_Ticket], list[tf.Tensor], tf.Tensor]:
+        """Adds the gradients up on the host. Until they are due, the update gets only holes."""
+        sizes = [ticket.size for ticket in tickets]
+        size = None
+        if self._site.on_ascend and None not in sizes:  # Each new shape would be compiled.
+            size = min(runs * sum(filter(None, sizes)), self.spec.capacity)
+        with scopes.host(), tf.control_dependencies([ticket.result for ticket in tickets]):
+            sums = self._accumulate(runs, [ticket.index for ticket in tickets], each_id, size)
+        return [_Ticket(sums.ticket, size, None, sums.mean)], [sums.mean], sums.due
+
     def _allocate(self, matrices: Sequence[Matrix]) -> list[tf.Operation]:
         """What an update must run first. On Ascend nothing, as the init op is given the work."""
         if not self._site.on_ascend:
@@ -195,6 +225,13 @@ class DeviceShard(IndexedShard):
             size = self.stats()[STATS.index("size")]
         message = "on Ascend, running the init op again would wipe its rows; run it once a session"
         return tf.Assert(tf.equal(size, 0), [self.spec.about + message])
+
+
+def _are_finite(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+    """For each row, whether it is finite in all of `parts`."""
+    joined = functools.reduce(operator.add, parts)
+    # Unlike the sum of a row, that of these zeros cannot overflow.
+    return tf.is_finite(tf.reduce_sum(joined - joined, axis=1))
 
 
 def _after_first_state(

@@ -1,0 +1,109 @@
+"""Makes all ranks change their copies of a table in the same order.
+
+A session runs independent ops in any order, and which of them a run needs is not known when the
+graph is built. So rank 0 decides as the run goes. It takes a lock before it joins the exchange that
+a change waits for, and keeps it until every rank has said that the change is made. The lock is
+TensorFlow's own, which holds no thread of the session while it waits and is freed if the run fails.
+
+One lookup and its update have only one order. Their runs skip the added exchanges, until the graph
+gets more changes and the table is *crowded*. Eager code and `tf.function` keep to the program's
+order, and need none of this.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from typing import Any, Callable, NamedTuple, Sequence, TypeVar
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from mxrec.distributed.communicator import Received
+from mxrec.runtime import compat, scopes
+from mxrec.runtime.native import core, ops, shaped
+
+Result = TypeVar("Result")
+
+_flags = itertools.count()
+
+
+class Turn(NamedTuple):
+    serial: tf.Tensor  # That of the exchange which began it.
+    crowded: tf.Tensor  # bool [], the same on all ranks.
+
+
+class Turns:
+    """The turns of one table. `exchange` is its store's."""
+
+    def __init__(self, decides: bool, exchange: Callable[..., Received]) -> None:
+        self._exchange = exchange
+        self._flag = next(_flags)
+        self._built: collections.Counter[str] = collections.Counter()
+        self._mutex = None
+        if decides and not tf.executing_eagerly():
+            with scopes.host(), tf.name_scope("turns") as scope:
+                self._mutex = tf.raw_ops.MutexV2(shared_name=scope[:-1], name=scope)
+
+    def take(
+        self,
+        what: str,
+        shared: Sequence[tf.Tensor],
+        change: Callable[[Received], tuple[Result, Any]],
+    ) -> tuple[Result, Turn, list[Any]]:
+        """Makes a change on the `shared` tensors of all ranks.
+
+        `change` gives its result, and the tensor or op after which the shard has changed. This
+        gives that result, the turn, and what a run must include if it makes the change.
+        """
+        if not compat.in_plain_graph():
+            begun = self._exchange(what, shared=shared)
+            return change(begun)[0], Turn(begun.serial, tf.constant(False)), []
+        with scopes.host():
+            held = self._lock("taken", shared)
+            with tf.control_dependencies(held):
+                flag = shaped(ops.mxrec_read_flag(self._flag), [1])
+            begun = self._exchange(what, shared=[*shared, flag])
+            turn = Turn(begun.serial, tf.reduce_max(begun.tensors[-1]) > 0)
+        result, changed = change(begun._replace(tensors=begun.tensors[:-1]))
+        return result, turn, [self._end(what, turn, changed, held)]
+
+    def follow(
+        self,
+        what: str,
+        turn: Turn,
+        ready: Sequence[tf.Tensor],
+        change: Callable[[], tf.Operation | None],
+    ) -> tf.Operation | None:
+        """Makes a change that goes on from an earlier turn, and gives the op to run.
+
+        `ready` is all else that it needs. A turn that began without it could wait for a later one.
+        """
+        if not compat.in_plain_graph():
+            return change()
+        with scopes.host():
+            held = self._lock("followed", ready)
+            begun = self._meet(what, turn, [*ready, *held])
+        with tf.control_dependencies([begun]):
+            changed = change()
+        return self._end(what, turn, changed, held)
+
+    def _lock(self, kind: str, ready: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        self._built[kind] += 1
+        if self._built[kind] > 1:
+            core.raise_flag(self._flag)
+        with tf.control_dependencies(ready):
+            return [] if self._mutex is None else [tf.raw_ops.MutexLock(mutex=self._mutex)]
+
+    def _end(self, what: str, turn: Turn, changed: Any, held: Sequence[tf.Tensor]) -> tf.Operation:
+        with scopes.host():
+            ended = self._meet(f"end of {what}", turn, [changed])
+            with tf.control_dependencies([ended]):
+                return tf.raw_ops.ConsumeMutexLock(mutex_lock=held[0]) if held else tf.no_op()
+
+    def _meet(self, what: str, turn: Turn, after: Sequence[Any]) -> tf.Tensor:
+        """Waits for `after` here and, if the table is crowded, on every rank."""
+        with tf.control_dependencies(after):
+            skipped, sent = tf.raw_ops.Switch(data=np.zeros(0, np.int64), pred=turn.crowded)
+        (met,) = self._exchange(what, shared=[sent], follows=turn.serial).tensors
+        return tf.raw_ops.Merge(inputs=[met, skipped]).output
