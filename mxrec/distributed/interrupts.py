@@ -30,6 +30,8 @@ _Result = TypeVar("_Result")
 class _Watcher:
     """A SIGINT handler that raises KeyboardInterrupt, and the thread that clears its way."""
 
+    only_interrupts = True  # So a save may treat it as Python's own handler.
+
     def __init__(self, engine: Any, pipe: int) -> None:
         self.raised = False
         self._engine = engine
@@ -53,7 +55,7 @@ class _Watcher:
             else:
                 poll.poll()
             with self._lock:
-                if signal.getsignal(signal.SIGINT) != self:
+                if not isinstance(signal.getsignal(signal.SIGINT), _Watcher):
                     self._take_signals()
                     self._pending = False
                 elif self._pending:

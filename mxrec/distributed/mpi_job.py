@@ -144,4 +144,9 @@ def _leave(mpi: Any, engine: Any, pid: int, runtime: Runtime) -> None:
         pass
     sys.stdout.flush()
     sys.stderr.flush()
-    mpi.COMM_WORLD.Abort(1)
+    # MPI_Abort waits to be killed by the launcher, which a partition may have cut off.
+    native.core.call_or_exit(
+        lambda: mpi.COMM_WORLD.Abort(1),
+        _GRACE_SECS,
+        f"mxrec: rank {runtime.rank} exits, as the launcher has not ended the job",
+    )
