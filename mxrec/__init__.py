@@ -3,9 +3,13 @@
 import importlib
 from types import ModuleType
 
+from mxrec.runtime import requirements as _requirements  # noqa: F401 (it says what to install)
+
+# isort: split
 from mxrec import distributed
 from mxrec._version import __version__
-from mxrec.checkpoint import CheckpointHook, EmbeddingTableSaver, latest_step, read_table
+from mxrec.checkpoint import CheckpointHook, EmbeddingTableSaver, Saver, latest_step, read_table
+from mxrec.distributed.stopping import stop_requested
 from mxrec.lifecycle import (
     get_local_rank_size,
     get_rank_id,
@@ -52,6 +56,7 @@ __all__ = [
     "MomentumOptimizer",
     "RowWiseAdagradOptimizer",
     "SGDOptimizer",
+    "Saver",
     "StaticEmbTable",
     "__version__",
     "distributed",
@@ -71,12 +76,13 @@ __all__ = [
     "safe_embedding_lookup_sparse",
     "session_config",
     "shutdown",
+    "stop_requested",
     "version",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Imports `mxrec.keras` at first use, as it needs Keras 3 and takes a while."""
-    if name == "keras":
-        return importlib.import_module("mxrec.keras")
+    """Imports `mxrec.keras` and `mxrec.estimator` at first use: not every TensorFlow has them."""
+    if name in ("keras", "estimator"):
+        return importlib.import_module(f"mxrec.{name}")
     raise AttributeError(f"module 'mxrec' has no attribute {name!r}")

@@ -6,14 +6,14 @@ import argparse
 import json
 import os
 import sys
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import tqdm
 
 from mxrec import doctor
 from mxrec._version import __version__
 from mxrec.checkpoint import exporting, reading
-from mxrec.checkpoint.folder import Folder
+from mxrec.checkpoint.opening import Opened, Place
 from mxrec.runtime import checks
 
 
@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, run: Any, purpose: str, default_step: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=purpose, description=f"{name}: {purpose}.")
-        added.add_argument("folder", help="the folder that was given to save")
+        added.add_argument("folder", help="the folder that was given to save, or a Saver's prefix")
         added.add_argument("--step", type=int, help=f"default: {default_step}")
         added.set_defaults(run=run)
         return added
@@ -59,15 +59,27 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _chosen_steps(arguments: argparse.Namespace) -> tuple[Folder, list[int]]:
-    folder = Folder(arguments.folder, "the folder")
-    step = folder.choose(arguments.step)
-    return folder, folder.steps() if arguments.step is None else [step]
+def _each_step(
+    arguments: argparse.Namespace, examine: Callable[[Opened], dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """What `examine` says of each chosen step, or its `error`. They are read newest first."""
+    place = Place(arguments.folder, "the folder")
+    described: dict[int, dict[str, Any]] = {}
+    while not described:  # A job that is saving may have removed them all for newer ones.
+        chosen, _ = place.choose(arguments.step)
+        for step in sorted(place.steps() if arguments.step is None else [chosen], reverse=True):
+            try:
+                described[step] = place.read(step, examine)
+            except (ValueError, OSError) as error:
+                if step in place.steps():
+                    described[step] = {"step": step, "tables": [], "error": str(error)}
+    for step in place.folder.abandoned_steps() & described.keys():
+        described[step]["abandoned"] = True
+    return [described[step] for step in sorted(described)]
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
-    folder, steps = _chosen_steps(arguments)
-    described = [reading.describe_step(folder, step) for step in steps]
+    described = _each_step(arguments, reading.describe_step)
     if arguments.json:
         print(json.dumps({"steps": described}, indent=2))
     else:
@@ -86,7 +98,8 @@ def _print_steps(steps: list[dict[str, Any]]) -> None:
             table["optimizer"] or "-",
             str(table["shards"]),
             tqdm.tqdm.format_sizeof(table["bytes"], "B") if table["bytes"] else "0B",
-            "whole" if table["base_step"] is None else f"delta on {table['base_step']}",
+            ("whole" if table["base_step"] is None else f"delta on {table['base_step']}")
+            + (", abandoned" if "abandoned" in step else ""),
         )
         for step in steps
         for table in step["tables"]
@@ -100,26 +113,27 @@ def _print_steps(steps: list[dict[str, Any]]) -> None:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    folder, steps = _chosen_steps(arguments)
-    verified: set[str] = set()
-    status = 0
+    verifier = reading.Verifier()
+
+    def verify(opened: Opened) -> dict[str, Any]:
+        verifier.verify(opened)
+        return {"step": opened.step, "error": None}
+
+    steps = _each_step(arguments, verify)
     for step in steps:
-        try:
-            reading.verify_step(folder, step, verified)
-            verdict = "ok"
-        except (ValueError, OSError) as error:
-            verdict, status = str(error), 1
-        print(f"step {step}: {verdict}", flush=True)
-    return status
+        print(f"step {step['step']}: {step['error'] or 'ok'}")
+    return int(any(step["error"] for step in steps))
 
 
 def _export(arguments: argparse.Namespace) -> int:
     write = exporting.WRITERS.get(os.path.splitext(arguments.output)[1].lower())
     if write is None:
         raise checks.refuse("the output", "a file that ends in .npz or .tsv", arguments.output)
-    folder = Folder(arguments.folder, "the folder")
-    step = folder.choose(arguments.step)
-    rows, dim = reading.stored_rows(folder, step, arguments.table)
-    paths = write(rows, dim, arguments.output)
-    print(f"wrote {rows.count:,} rows of step {step} to {' and '.join(paths)}")
+
+    def export(opened: Opened) -> str:
+        rows, dim = reading.stored_rows(opened, arguments.table)
+        paths = write(rows, dim, arguments.output)
+        return f"wrote {rows.count:,} rows of step {opened.step} to {' and '.join(paths)}"
+
+    print(Place(arguments.folder, "the folder").read(arguments.step, export))
     return 0

@@ -57,6 +57,25 @@ std::string Base(Shard& shard) {
   return BaseLocked(shard);
 }
 
+bool IsJustLoaded(Shard& shard) {
+  const std::shared_lock<FairLock> guard(shard.lock());
+  return shard.provenance().restored_tick == shard.index().counters().tick;
+}
+
+bool IsInterrupted(Shard& shard) {
+  const std::shared_lock<FairLock> guard(shard.lock());
+  const Provenance& provenance = shard.provenance();
+  return provenance.interrupted &&
+         provenance.restored_tick.value_or(0) == shard.index().counters().tick;
+}
+
+void MarkInterrupted(Shard& shard) {
+  const std::lock_guard<FairLock> guard(shard.lock());
+  const int64_t tick = shard.index().counters().tick;
+  shard.provenance().interrupted = true;
+  shard.provenance().restored_tick = tick > 0 ? std::optional<int64_t>(tick) : std::nullopt;
+}
+
 Shard& HeldShard::shard() const {
   if (!guard_.owns_lock()) Fail(Code::kFailedPrecondition, "its snapshot or restore has ended");
   return *shard_;

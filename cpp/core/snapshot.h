@@ -28,6 +28,13 @@ using ColumnsIn = Columns<const int64_t, const uint32_t>;
 // The name that deltas of this shard can count from, or "".
 std::string Base(Shard& shard);
 
+// Whether it was restored, and has had no training lookup since.
+bool IsJustLoaded(Shard& shard);
+
+// Whether a load gave up on it, and it has not been restored, cleared or trained since.
+bool IsInterrupted(Shard& shard);
+void MarkInterrupted(Shard& shard);
+
 class HeldShard {
  public:
   explicit HeldShard(std::shared_ptr<Shard> shard)

@@ -133,6 +133,15 @@ void PutWaiting(Restore& restore, const py::dict& chunk) {
 void Bind(py::module_& module) {
   module.def("clock", [](int64_t handle) { return FindShard(handle)->Clock(); }, Released());
   module.def("base", [](int64_t handle) { return Base(*FindShard(handle)); }, Released());
+  module.def(
+      "is_just_loaded", [](int64_t handle) { return IsJustLoaded(*FindShard(handle)); },
+      Released());
+  module.def(
+      "is_interrupted", [](int64_t handle) { return IsInterrupted(*FindShard(handle)); },
+      Released());
+  module.def(
+      "mark_interrupted", [](int64_t handle) { MarkInterrupted(*FindShard(handle)); }, Released());
+  module.def("require_memory", [](int64_t bytes) { RequireMemory(bytes, "a copy"); });
   module.def("stats", [](int64_t handle) { return FindShard(handle)->GetStats(); }, Released());
   module.def(
       "evict", [](int64_t handle, int64_t now) { return FindShard(handle)->Evict(now); },

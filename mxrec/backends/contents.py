@@ -14,12 +14,16 @@ A tick is the ordinal of the training lookup that last saw the id.
 from __future__ import annotations
 
 import abc
+import collections
 import dataclasses
-from typing import ContextManager, Dict, Iterator
+from typing import Any, ContextManager, Dict, Iterable, Iterator, TypeVar
 
 import numpy as np
 
 Chunk = Dict[str, np.ndarray]
+T = TypeVar("T")
+
+_ASIDE_CHUNK_ROWS = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +42,9 @@ class Progress:
     latest_now: int | None
     rule: str
     first_state: tuple[float, ...]
+
+
+NO_PROGRESS = Progress({}, None, "", ())
 
 
 class Snapshot(abc.ABC):
@@ -71,6 +78,54 @@ class Snapshot(abc.ABC):
     def commit(self, base: str) -> None:
         """Makes this moment the base of later deltas, under a name. Works after the scope ends."""
 
+    def set_aside(self) -> Snapshot:
+        """This moment, to be read once after the scope ends, while the shard moves on."""
+        return SetAside(self, emptying(self.rows(_ASIDE_CHUNK_ROWS)))
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Frees what was set aside. `commit` still works."""
+
+
+def emptying(chunks: Iterable[T]) -> Iterator[T]:
+    """Takes all chunks now, and later lets go of each as it gives it."""
+    kept = collections.deque(chunks)
+    return (kept.popleft() for _ in range(len(kept)))
+
+
+class SetAside(Snapshot):
+    """A snapshot in memory of its own. Its chunks have the size in which they were taken."""
+
+    def __init__(self, source: Snapshot, rows: Iterator[Chunk]) -> None:
+        self.progress, self.incremental = source.progress, source.incremental
+        self.size, self.row_count = source.size, source.row_count
+        self.waiting_count, self.removed_count = source.waiting_count, source.removed_count
+        self.removed_waiting_count = source.removed_waiting_count
+        self._source = source
+        self._groups: dict[str, Iterator[Any]] = {
+            "rows": rows,
+            "waiting": emptying(source.waiting(_ASIDE_CHUNK_ROWS)),
+            "removed": emptying(source.removed(_ASIDE_CHUNK_ROWS)),
+            "removed_waiting": emptying(source.removed_waiting(_ASIDE_CHUNK_ROWS)),
+        }
+
+    def rows(self, chunk_rows: int) -> Iterator[Chunk]:
+        return self._groups.pop("rows")
+
+    def waiting(self, chunk_rows: int) -> Iterator[Chunk]:
+        return self._groups.pop("waiting")
+
+    def removed(self, chunk_rows: int) -> Iterator[np.ndarray]:
+        return self._groups.pop("removed")
+
+    def removed_waiting(self, chunk_rows: int) -> Iterator[np.ndarray]:
+        return self._groups.pop("removed_waiting")
+
+    def commit(self, base: str) -> None:
+        self._source.commit(base)
+
+    def close(self) -> None:
+        self._groups.clear()
+
 
 class Restore(abc.ABC):
     """Refills a shard that has just been emptied."""
@@ -85,7 +140,25 @@ class Restore(abc.ABC):
 
 
 class Contents(abc.ABC):
-    """One shard in one session."""
+    """One shard in one session.
+
+    Attributes:
+      serial: a number that no other shard of this process has.
+    """
+
+    serial: int
+
+    @abc.abstractmethod
+    def is_just_loaded(self) -> bool:
+        """Whether it was restored, and has had no training lookup since."""
+
+    @abc.abstractmethod
+    def is_interrupted(self) -> bool:
+        """Whether a load gave up on it, and it has not been loaded, cleared or trained since."""
+
+    @abc.abstractmethod
+    def mark_interrupted(self, empty: bool) -> None:
+        """Notes that a load gave up on it and, if asked, empties it."""
 
     @abc.abstractmethod
     def clock(self) -> int:
@@ -111,5 +184,5 @@ class Contents(abc.ABC):
         """Holds the shard, empties it and lets the scope refill it, as the base named `base`.
 
         If there is no memory for the optimizer state, nothing changes. If the scope raises, the
-        shard is left empty.
+        shard is left empty and interrupted.
         """

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator
 
 import numpy as np
 
-from mxrec.backends.contents import Chunk, Contents, Progress, Restore, Snapshot
+from mxrec.backends.contents import NO_PROGRESS, Chunk, Contents, Progress, Restore, Snapshot
 from mxrec.backends.interface import STATS
 from mxrec.runtime.native import core
 
@@ -64,26 +64,38 @@ class IndexRestore(Restore):
 
 class IndexContents(Contents):
     def __init__(self, handle: int) -> None:
-        self._handle = handle
+        self.serial = handle
+
+    def is_just_loaded(self) -> bool:
+        return core.is_just_loaded(self.serial)
+
+    def is_interrupted(self) -> bool:
+        return core.is_interrupted(self.serial)
+
+    def mark_interrupted(self, empty: bool) -> None:
+        if empty:
+            with self.restore(NO_PROGRESS):
+                pass
+        core.mark_interrupted(self.serial)
 
     def clock(self) -> int:
-        return core.clock(self._handle)
+        return core.clock(self.serial)
 
     def evict(self, now: int) -> tuple[int, int]:
-        return core.evict(self._handle, now), core.stats(self._handle)[STATS.index("size")]
+        return core.evict(self.serial, now), core.stats(self.serial)[STATS.index("size")]
 
     def base(self) -> str:
-        return core.base(self._handle)
+        return core.base(self.serial)
 
     @contextlib.contextmanager
     def snapshot(self, since: str = "") -> Iterator[Snapshot]:
-        with contextlib.closing(core.Snapshot(self._handle, since)) as held:
+        with contextlib.closing(core.Snapshot(self.serial, since)) as held:
             yield self._as_snapshot(held)
 
     @contextlib.contextmanager
     def restore(self, progress: Progress, base: str = "") -> Iterator[Restore]:
         held = core.Restore(
-            self._handle,
+            self.serial,
             progress.counters,
             progress.latest_now,
             progress.rule,

@@ -4,9 +4,10 @@
 keeps such arrays in folders.
 """
 
-from mxrec.checkpoint.folder import latest_step
 from mxrec.checkpoint.hook import CheckpointHook
+from mxrec.checkpoint.opening import latest_step
+from mxrec.checkpoint.paired_saver import Saver
 from mxrec.checkpoint.reading import read_table
 from mxrec.checkpoint.saver import EmbeddingTableSaver
 
-__all__ = ["CheckpointHook", "EmbeddingTableSaver", "latest_step", "read_table"]
+__all__ = ["CheckpointHook", "EmbeddingTableSaver", "Saver", "latest_step", "read_table"]

@@ -59,6 +59,15 @@ def write_file(path: str, data: bytes) -> None:
     sync(path)
 
 
+def make_folder(path: str) -> None:
+    """Makes a folder and those above it, durably."""
+    path = os.path.realpath(path)
+    if not os.path.isdir(path):
+        make_folder(os.path.dirname(path))
+        os.makedirs(path, exist_ok=True)
+        sync(os.path.dirname(path))
+
+
 def size_of(path: str) -> int:
     """The size of a file that a checkpoint needs."""
     try:

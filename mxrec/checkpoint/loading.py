@@ -2,86 +2,266 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
-from typing import Any, Sequence
+import itertools
+import logging
+import os
+from typing import Any, Callable, Collection, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.contents import Contents, Progress
-from mxrec.checkpoint import progress, restoring
+from mxrec.backends.contents import Contents
+from mxrec.checkpoint import opening, prefixes, progress, restoring, sharing, signals
 from mxrec.checkpoint.folder import Folder
-from mxrec.checkpoint.manifest import Save
+from mxrec.checkpoint.manifest import Manifest, Save
 from mxrec.checkpoint.merging import needed_pieces
+from mxrec.checkpoint.opening import Opened, Place
 from mxrec.checkpoint.reading import verify_files
 from mxrec.distributed import lockstep, world
+from mxrec.runtime import checks
 from mxrec.table.shards import initialized_contents, shard_of
+from mxrec.table.spec import check_name
 from mxrec.table.table import StaticEmbTable, parts_of
 
+_LOG = logging.getLogger("mxrec")
 
-def load(
-    tables: Sequence[StaticEmbTable], sess: tf.Session | None, folder: Folder, step: int | None
-) -> int:
-    this = Save(
-        *lockstep.on_first(
-            "load: choosing the step", lambda: folder.manifest(folder.choose(step)).save
+_ADVICE = '; to start it empty, pass missing="empty", and if it had another name, pass rename'
+
+# What a checkpoint of variables alone has.
+_NO_TABLES = Manifest(Save(0, ""), {})
+
+# By shard, the folder and the step that it was loaded from, until it saves a later step there.
+_loaded: dict[int, tuple[str, int]] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Matching:
+    """Which stored table each live one gets.
+
+    Attributes:
+      rename: from a table's name to the stored one.
+      missing: `"empty"` if any table may be absent, and otherwise `"error"`.
+    """
+
+    missing: str = "error"
+    rename: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def checked(cls, missing: Any, rename: Any) -> Matching:
+        if rename is not None and not isinstance(rename, Mapping):
+            raise checks.refuse("rename", "a dict from a table's name to the stored one", rename)
+        names = {check_name(new): check_name(old) for new, old in (rename or {}).items()}
+        return cls(checks.choice("missing", missing, ("error", "empty")), names)
+
+    def check_names(self, names: Collection[str]) -> None:
+        for name in self.rename.keys() - set(names):
+            known = ", ".join(f'"{other}"' for other in names)
+            raise ValueError(
+                f'rename has the key "{name}", but the tables are {known}; it maps a table\'s '
+                "present name to the stored one"
+            )
+
+    def for_older(self, stored: Collection[str], live: Collection[str]) -> Matching:
+        """For a saver that also meets checkpoints from after the change, with the new names."""
+        for new, old in self.rename.items():
+            if new in stored and old in stored and old not in live and lockstep.is_first():
+                _LOG.warning(
+                    '%sthe checkpoint has it under this name too, so it is not given "%s"; to '
+                    "insist, pass rename to Saver.restore or to EmbeddingTableSaver.load",
+                    *(checks.about(new), old),
+                )
+        return Matching(self.missing, {n: o for n, o in self.rename.items() if n not in stored})
+
+
+@dataclasses.dataclass(frozen=True)
+class Loading:
+    """What a load was asked to do.
+
+    Attributes:
+      standing: whether `matching` is a saver's own, and so is for older checkpoints only.
+      keep_state: false leaves the optimizer's state and step behind.
+      resuming: false for a warm start, which makes neither a base for deltas nor a rollback.
+      once_checked: called on all ranks after the checks, and before any table changes.
+    """
+
+    tables: Sequence[StaticEmbTable]
+    sess: tf.Session | None
+    path: Any
+    step: int | None = None
+    matching: Matching = dataclasses.field(default_factory=Matching)
+    standing: bool = False
+    keep_state: bool = True
+    resuming: bool = True
+    once_checked: Callable[[], Any] = lambda: None
+
+    def run(self) -> int:
+        """Collective, in a `turns.turn`. Gives the step."""
+        change, attempts, step = _Change(), itertools.count(1), None
+        try:
+            while step is None:
+                step = self._attempt(change, may_retry=next(attempts) < opening.ATTEMPTS)
+        except BaseException as error:
+            change.give_up(error)
+            raise
+        return step
+
+    def _attempt(self, change: _Change, may_retry: bool) -> int | None:
+        """None if a save has taken the step away, as it can where there are no locks."""
+        with contextlib.ExitStack() as stack:
+            opened: list[Opened] = []
+
+            def choose() -> tuple[bool, Save]:
+                place = Place(self.path)
+                if place.is_prefix and self.matching.missing == "empty" and not place.steps():
+                    return True, _NO_TABLES.save
+                opened.append(stack.enter_context(place.open(self.step)))
+                return place.is_prefix, opened[0].manifest.save
+
+            def has_gone() -> bool:
+                return any(each.has_gone() for each in opened)
+
+            is_prefix, chosen = signals.on_first("load: choosing the step", choose)
+            path, this = os.fspath(self.path), Save(*chosen)
+            folder = prefixes.folder_of(path) if is_prefix else Folder(path)
+            try:
+                self._load(opened[0].folder if opened else folder, this, change)
+            except (ValueError, OSError):
+                if may_retry and signals.on_first("load: looking again", has_gone):
+                    return None
+                raise
+            return this.step
+
+    def _load(self, folder: Folder, this: Save, change: _Change) -> None:
+        readers: list[_Reader] = []
+
+        def check() -> None:
+            stored = _shared_manifest(folder, this)
+            matching = self.matching
+            if self.standing:
+                matching = matching.for_older(stored.tables, [table.name for table in self.tables])
+            readers.extend(_Reader(folder, stored, table, matching) for table in self.tables)
+            for reader in readers:
+                reader.check(self.keep_state)
+
+        signals.together("load: checking the files", check)
+        self.once_checked()
+        parts = [parts_of(table) for table in self.tables]
+        live: list[Contents] = []
+        signals.together(
+            "load: initializing the tables",
+            lambda: live.extend(initialized_contents(parts, self.sess)),
         )
-    )
-    readers: list[_Reader] = []
+        change.begin(folder.describe(this.step), list(zip(readers, live)))
+        for reader, contents in zip(readers, live):
+            change.current = reader
+            _loaded.pop(contents.serial, None)
+            signals.together(
+                f'load: reading table "{reader.name}"',
+                functools.partial(reader.restore, contents, self.resuming),
+            )
+            change.done.append(reader.name)
+            if self.resuming and this != _NO_TABLES.save:
+                _loaded[contents.serial] = os.path.realpath(folder.path), this.step
 
-    def check() -> None:
-        if not folder.holds(this):
-            raise lockstep.not_shared(folder.path, f"this save of step {this.step}")
-        readers.extend(_Reader(folder, this, table) for table in tables)
-        for reader in readers:
-            reader.check()
 
-    lockstep.together("load: checking the files", check)
-    for done, reader in enumerate(readers):
-        lockstep.together("load: initializing a table", functools.partial(reader.initialize, sess))
-        reader.restore_everywhere([table.name for table in tables[:done]])
-    return this.step
+def take_loaded_step(live: Sequence[Contents], folder: Folder, saved: int) -> int | None:
+    """The step of this folder from which these shards have gone on to `saved`, if they have."""
+    path, steps = os.path.realpath(folder.path), []
+    for contents in live:
+        source, step = _loaded.get(contents.serial, ("", saved))
+        if source == path and step < saved:
+            steps.append(_loaded.pop(contents.serial)[1])
+    return max(steps, default=None)
+
+
+def _shared_manifest(folder: Folder, this: Save) -> Manifest:
+    if this == _NO_TABLES.save:
+        return _NO_TABLES
+    if not lockstep.is_first():
+        sharing.require(
+            folder.manifest_path(this.step),
+            f"this save of step {this.step}",
+            lambda: Folder(folder.path).find(this) is not None,
+        )
+    stored = folder.find(this)
+    if stored is None:
+        raise ValueError(f"{folder.describe(this.step)} was removed while it was being loaded")
+    return stored
+
+
+class _Change:
+    """How far a load has come in replacing tables, in case it gets no further."""
+
+    def __init__(self) -> None:
+        self._source = ""
+        self._tables: list[tuple[_Reader, Contents]] = []
+        self._began = False  # In an earlier attempt.
+        self.current: _Reader | None = None
+        self.done: list[str] = []
+
+    def begin(self, source: str, tables: list[tuple[_Reader, Contents]]) -> None:
+        self._began = self._has_changed_any()
+        self._source, self._tables, self.done = source, tables, []
+
+    def _has_changed_any(self) -> bool:
+        return self._began or any(reader.began for reader, _ in self._tables)
+
+    def give_up(self, error: BaseException) -> None:
+        """Keeps a mix of old, new and empty tables from being saved, and says what is left."""
+        if self.current is None or len(self.done) == len(self._tables):
+            return
+        fate, refusal = "is as it was", ""
+        alone = world.communicator().size == 1
+        if self._has_changed_any() or not alone:
+            for reader, contents in self._tables[len(self.done) :]:
+                emptied = reader is self.current and (reader.began or not alone)
+                contents.mark_interrupted(empty=emptied)
+                fate = "is left empty" if emptied else fate
+            refusal = " Saves refuse what is not loaded until it is loaded, cleared or trained."
+        others = f"; already loaded: {', '.join(self.done)}" if self.done else ""
+        start = f"{checks.about(self.current.name)}loading {self._source}"
+        left = f"and the table {fate}{others}.{refusal}"
+        if not isinstance(error, Exception):
+            _LOG.warning("%s was interrupted, %s", start, left)
+            return
+        raise RuntimeError(f"{start} failed after its checks, {left} The cause: {error}") from error
 
 
 class _Reader:
     """Loads this rank's shard of one table. Making one does the checks that read no array."""
 
-    _restoration: restoring.Restoration
-    _contents: Contents
-
-    def __init__(self, folder: Folder, this: Save, table: StaticEmbTable) -> None:
-        self._this, self._table, self._parts = this, table, parts_of(table)
-        self._source = folder.describe(this.step)
-        self._chain = [link.shards for link in folder.chain(this.step, table.name)]
-        restoring.check_dimension(self._parts, self._chain, self._source)
-        shards: list[Any] = needed_pieces(self._chain, *shard_of(self._parts))
+    def __init__(
+        self, folder: Folder, stored: Manifest, table: StaticEmbTable, matching: Matching
+    ) -> None:
+        self.name, self._table, parts = table.name, table, parts_of(table)
+        self._source = folder.describe(stored.save.step)
+        name = matching.rename.get(table.name, table.name)
+        # A delta finds its base by the table's name.
+        self._base = stored.save.base_name() if name == table.name else ""
+        self._chain = []
+        if name in stored.tables or name != table.name or matching.missing == "error":
+            folder.table(stored, name, _ADVICE if name == table.name else "")
+            self._chain = [link.shards for link in folder.chain(stored, name)]
+        restoring.check_dimension(parts, self._chain, self._source)
+        shards: list[Any] = needed_pieces(self._chain, *shard_of(parts))
         self._files = [file for shard in shards for file in shard.arrays.values()]
         for file in self._files:
             file.check_size()
 
-    def check(self) -> None:
-        self._restoration = restoring.Restoration(self._table, self._chain, self._source)
-        verify_files(self._files, f"checking {self._table.name}", lockstep.is_first())
+    def check(self, keep_state: bool) -> None:
+        self._restoration = restoring.Restoration(
+            self._table, self._chain, self._source, keep_state
+        )
+        verify_files(self._files, f"checking {self.name}", lockstep.is_first())
 
-    def initialize(self, sess: tf.Session | None) -> None:
-        self._contents = initialized_contents(self._parts, sess)
+    @property
+    def began(self) -> bool:
+        return self._restoration.began
 
-    def restore_everywhere(self, loaded: Sequence[str]) -> None:
-        """`loaded` names the tables that this load has replaced so far."""
-        try:
-            lockstep.together(f'load: reading table "{self._table.name}"', self._restore)
-        except Exception as error:
-            fate = "is as it was"
-            if self._restoration.began or world.communicator().size > 1:
-                fate = "is left empty"
-                with self._contents.restore(Progress({}, None, "", ())):
-                    pass
-            others = f"; already loaded: {', '.join(loaded)}" if loaded else ""
-            raise RuntimeError(
-                f"{self._parts.about}loading {self._source} failed after its checks, and the "
-                f"table {fate}{others}. The cause: {error}"
-            ) from error
-
-    def _restore(self) -> None:
-        action, total = f"loading {self._table.name}", self._restoration.row_count
+    def restore(self, contents: Contents, resuming: bool) -> None:
+        action, total = f"loading {self.name}", self._restoration.row_count
+        base = self._base if resuming and self._chain else ""
         with progress.bar(action, total, lockstep.is_first(), unit=" rows") as advance:
-            self._restoration.apply(self._contents, self._this.base_name(), advance)
+            self._restoration.apply(contents, base, advance)

@@ -25,8 +25,9 @@ MOST_STEP = 2**32 - 1
 
 _HEX = "[0-9a-f]{16}"
 _ARRAY = "|".join(rf"{group}\.{column}" for group in GROUPS for column in GROUPS[group])
-# Every file that a save writes besides the manifest. The first group is the token.
+# Every file that a save writes besides manifests. The first group is the token.
 SAVED_FILE = re.compile(rf"({_HEX})\.(?:pending|[0-9]+\.[0-9]+\.(?:{_ARRAY})\.npy)")
+KEPT_FILE = re.compile(rf"({_HEX})\.json")
 _MOST_BYTES = 1 << 28
 
 
@@ -51,6 +52,10 @@ class Save(NamedTuple):
     def pending_name(self) -> str:
         """The manifest's name until the step is complete."""
         return f"{self.token}.pending"
+
+    def kept_name(self) -> str:
+        """The name of a second manifest, which is this save's whatever becomes of the step."""
+        return f"{self.token}.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +91,10 @@ class Manifest:
     save: Save
     tables: dict[str, StoredTable]
 
+    def bases(self) -> set[Save]:
+        """The saves that its deltas rest on."""
+        return {table.base for table in self.tables.values() if table.base is not None}
+
 
 def shard_entry(header: Header, checksums: dict[str, str]) -> dict[str, Any]:
     return {**header.to_json(), "checksums": checksums}
@@ -104,9 +113,8 @@ def encode(save: Save, tables: list[dict[str, Any]]) -> bytes:
     return json.dumps({**stored, "checksum": files.checksum(_canonical(stored))}).encode() + b"\n"
 
 
-def read(step_folder: str, step: int) -> Manifest:
-    """Raises `ValueError`, naming the file, unless the folder has a sound manifest of that step."""
-    path = os.path.join(step_folder, NAME)
+def read(path: str, step: int) -> Manifest:
+    """Raises `ValueError`, naming the file, unless it is a sound manifest of that step."""
     size = files.size_of(path)
     if size > _MOST_BYTES:
         raise ValueError(f"{path} is damaged: it has {size} bytes, which is too many")
@@ -120,7 +128,7 @@ def read(step_folder: str, step: int) -> Manifest:
     try:
         if stored.pop("checksum", None) != files.checksum(_canonical(stored)):
             raise ValueError("its checksum does not match what it says")
-        manifest = _parse(step_folder, stored)
+        manifest = _parse(os.path.dirname(path), stored)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     if manifest.save.step != step:
@@ -128,20 +136,20 @@ def read(step_folder: str, step: int) -> Manifest:
     return manifest
 
 
-def token_of(step_folder: str, step: int, tokens: set[str]) -> str:
+def token_of(path: str, step: int, tokens: set[str]) -> str:
     """The token of a step's manifest, given those of the files beside it.
 
     Every save asks this of every step, so the usual answer is found without reading it all.
     """
-    if len(tokens) == 1 and files.size_of(os.path.join(step_folder, NAME)):
+    if len(tokens) == 1 and files.size_of(path):
         (token,) = tokens
-        with open(os.path.join(step_folder, NAME), "rb") as file:
+        with open(path, "rb") as file:
             if token.encode() in file.read(128):
                 return token
-    return read(step_folder, step).save.token
+    return read(path, step).save.token
 
 
-def _save(what: str, stored: Any) -> Save:
+def parse_save(what: str, stored: Any) -> Save:
     stored = mapping(what, stored)
     step = checks.integer(f"the step of {what}", stored.get("step"), 0, MOST_STEP)
     return Save(step, word(f"the token of {what}", stored.get("token"), _HEX))
@@ -154,13 +162,13 @@ def _entries(what: str, value: Any) -> list[dict[str, Any]]:
 
 
 def _parse(folder: str, stored: dict[str, Any]) -> Manifest:
-    save = _save("the save", stored)
+    save = parse_save("the save", stored)
     tables = {}
     for number, entry in enumerate(_entries("tables", stored.get("tables"))):
         name = check_name(entry.get("name"))
         if name in tables:
             raise ValueError(f'it has two tables named "{name}"')
-        base = None if entry.get("base") is None else _save("a base", entry["base"])
+        base = None if entry.get("base") is None else parse_save("a base", entry["base"])
         if base is not None and base.step >= save.step:
             raise checks.refuse("a base", f"a step before {save.step}", base.step)
         shards = [

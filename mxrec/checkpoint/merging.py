@@ -1,27 +1,27 @@
 """Finds, among the stored shards of a whole save and its deltas, what one live shard should hold.
 
 Replaying the deltas would need room for every row that the table ever held on the way. So the ids
-are read first, and one bit for each stored entry records whether it counts: it does if this shard
-owns its id and no later link stores or removes that id. Each row is then put exactly once, and
-their number is known before the table is touched.
+are read first, newest link first, and one bit for each stored entry records whether it counts: it
+does if this shard owns its id and no later link stores or removes that id. Each row is then put
+exactly once, and their number is known before the table is touched.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from typing import Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 
 from mxrec.backends.contents import Chunk
+from mxrec.checkpoint import signals
+from mxrec.checkpoint.id_set import IdSet
 from mxrec.checkpoint.pieces import Piece
 
 # A whole save and then its deltas, oldest first. Each link lists its shards in order.
 Chain = Sequence[Sequence[Piece]]
-
-# The ids of deltas that are held at once. More than this take several passes over the ids.
-IDS_PER_PASS = 1 << 21
 
 
 @dataclasses.dataclass
@@ -47,41 +47,6 @@ def needed_pieces(chain: Chain, part: int, parts: int) -> list[Piece]:
     return [source.piece for source in _sources(chain, part, parts)]
 
 
-def _hash(ids: np.ndarray) -> np.ndarray:
-    """Only its high bits are well mixed."""
-    return ids.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-
-
-class _LastLinks:
-    """The last link that mentions each of some ids."""
-
-    def __init__(self, mentions: Sequence[tuple[int, np.ndarray]]) -> None:
-        newest_first = mentions[::-1]
-        ids = np.concatenate([np.zeros(0, np.int64), *(ids for _, ids in newest_first)])
-        links = np.repeat(
-            np.array([link for link, _ in newest_first], np.int32),
-            np.array([len(ids) for _, ids in newest_first], np.intp),
-        )
-        self._ids, firsts = np.unique(ids, return_index=True)
-        self._links = links[firsts]
-        # Most ids that are asked about are absent, and this spares them a binary search.
-        bits = len(self._ids).bit_length() + 3
-        self._shift = np.uint64(64 - bits)
-        self._maybe = np.zeros(1 << bits, bool)
-        self._maybe[self._buckets(self._ids)] = True
-
-    def _buckets(self, ids: np.ndarray) -> np.ndarray:
-        return (_hash(ids) >> self._shift).view(np.int64)
-
-    def after(self, link: int, ids: np.ndarray) -> np.ndarray:
-        """Whether each id is mentioned after that link."""
-        found = self._maybe[self._buckets(ids)]
-        likely = ids[found]
-        places = np.minimum(np.searchsorted(self._ids, likely), len(self._ids) - 1)
-        found[found] = (self._ids[places] == likely) & (self._links[places] > link)
-        return found
-
-
 class Merged:
     """The `"rows"` or the `"waiting"` ids that shard `part` of `parts` has at the end of a chain.
 
@@ -92,40 +57,45 @@ class Merged:
     def __init__(self, chain: Chain, group: str, part: int = 0, parts: int = 1) -> None:
         self._group, self._part, self._parts = group, part, parts
         self._sources = _sources(chain, part, parts)
-        changes = [
-            (source, name)
-            for source in self._sources
-            for name in (group, f"removed_{group}")
-            if source.link > 0
-        ]
-        changed = sum(source.piece.header.lengths[name] for source, name in changes)
-        passes = max(-(-changed // IDS_PER_PASS), 1)
-        for turn in range(passes):
-            last = _LastLinks(
-                [
-                    (source.link, ids[(_hash(ids) >> np.uint64(32)) % np.uint64(passes) == turn])
-                    for source, name in changes
-                    for ids in (chunk["ids"] for chunk in source.piece.chunks(name, ["ids"]))
-                ]
-            )
-            self.count = sum(
-                source.piece.header.lengths[group]
-                if source.all_owned and source.link == len(chain) - 1
-                else self._strike(source, last)
-                for source in self._sources
-            )
+        self.count = 0
+        later = IdSet()  # The ids that the links after the present one store or remove.
+        for link, of_link in itertools.groupby(reversed(self._sources), lambda s: s.link):
+            sources = list(of_link)
+            removed = f"removed_{group}"
+            if link > 0:
+                later.reserve(
+                    sum(self._share(s, name) for s in sources for name in (group, removed))
+                )
+            for source in sources:
+                if source.all_owned and len(chain) == 1:
+                    self.count += source.piece.header.lengths[group]
+                else:
+                    self.count += self._strike(source, later.add if link > 0 else later.contains)
+            for source in sources if link > 0 else ():
+                for chunk in source.piece.chunks(removed, ["ids"]):
+                    later.add(chunk["ids"][self._owned(source, chunk["ids"])])
 
-    def _strike(self, source: _Source, last: _LastLinks) -> int:
-        """Clears the bits of entries that do not count, and gives the number left."""
-        if source.keep is None:
-            source.keep = np.full(-(-source.piece.header.lengths[self._group] // 8), 255, np.uint8)
+    def _owned(self, source: _Source, ids: np.ndarray) -> Any:
+        """An index of those that this shard owns."""
+        return slice(None) if source.all_owned else ids % self._parts == self._part
+
+    def _share(self, source: _Source, group: str) -> int:
+        """How many ids of a group this shard owns."""
+        if source.all_owned:
+            return source.piece.header.lengths[group]
+        chunks = source.piece.chunks(group, ["ids"])
+        return sum(int(self._owned(source, chunk["ids"]).sum()) for chunk in chunks)
+
+    def _strike(self, source: _Source, are_later: Callable[[np.ndarray], np.ndarray]) -> int:
+        """Sets the bits of the entries that count, and gives their number."""
+        source.keep = np.zeros(-(-source.piece.header.lengths[self._group] // 8), np.uint8)
         left = 0
         for chunk, bits in self._with_bits(source, source.keep, ["ids"]):
-            counts = ~last.after(source.link, chunk["ids"])
-            if not source.all_owned:
-                counts &= chunk["ids"] % self._parts == self._part
-            bits &= np.packbits(counts)
-            left += int(np.count_nonzero(np.unpackbits(bits)))
+            signals.safe_point()
+            owned, counts = self._owned(source, chunk["ids"]), np.zeros(len(chunk["ids"]), bool)
+            counts[owned] = ~are_later(chunk["ids"][owned])
+            bits[:] = np.packbits(counts)
+            left += int(np.count_nonzero(counts))
         return left
 
     def _with_bits(

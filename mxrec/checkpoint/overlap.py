@@ -11,11 +11,14 @@ import functools
 import threading
 from typing import Any, Callable, Iterable, Iterator, TypeVar
 
+from mxrec.checkpoint import signals
+
 T = TypeVar("T")
 
 
 def at_once(here: Callable[[], T], *elsewhere: Callable[[], Any]) -> T:
     """Calls `here` on this thread and the others on their own, and waits for them all."""
+    signals.safe_point()
     errors: list[BaseException] = []
 
     def run(call: Callable[[], Any]) -> None:

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.checkpoint import restoring
+from mxrec.checkpoint import restoring, signals
 from mxrec.checkpoint.header import FORMAT, Header, check_format
 from mxrec.checkpoint.pieces import Piece, chunks_of
 from mxrec.table.shards import check_session, initialized_contents, live_contents
 from mxrec.table.table import StaticEmbTable, parts_of
+
+_LOG = logging.getLogger("mxrec")
 
 
 def pack(
     table: StaticEmbTable, sess: tf.Session | None = None
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """One moment of this rank's shard. It evicts nothing and leaves the base of deltas alone."""
-    with live_contents(parts_of(table), sess).snapshot() as snapshot:
+    (contents,) = live_contents([parts_of(table)], sess)
+    with signals.deferred(), contents.snapshot() as snapshot:
         header = Header.of(snapshot, table.dim)
         arrays = {name: np.empty(shape, dtype) for name, (dtype, shape) in header.arrays().items()}
         rest = dict(arrays)
@@ -51,7 +55,21 @@ def unpack(
     if not pieces:
         raise ValueError(f"{parts.about}{source} has no shard of it")
     restoration = restoring.Restoration(table, [pieces], source)
-    return lambda: restoration.apply(initialized_contents(parts, sess))
+
+    def restore() -> None:
+        (contents,) = initialized_contents([parts], sess)
+        with signals.deferred():
+            try:
+                restoration.apply(contents)
+            except KeyboardInterrupt:
+                _LOG.warning(
+                    "%sloading %s was interrupted, and the table is left empty. Until it is "
+                    "loaded, cleared or trained, saves refuse it",
+                    *(parts.about, source),
+                )
+                raise
+
+    return restore
 
 
 class _Packed(Piece):

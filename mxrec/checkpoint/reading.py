@@ -7,10 +7,11 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from mxrec.checkpoint import overlap, progress
+from mxrec.checkpoint import overlap, progress, signals
 from mxrec.checkpoint.files import ArrayFile
-from mxrec.checkpoint.folder import Folder
+from mxrec.checkpoint.manifest import Save
 from mxrec.checkpoint.merging import Merged
+from mxrec.checkpoint.opening import Opened, Place
 from mxrec.runtime import checks
 from mxrec.table.spec import check_name
 
@@ -20,13 +21,19 @@ def verify_files(files: Sequence[ArrayFile], action: str, shown: bool = True) ->
     for file in files:
         file.check_size()
     with progress.bar(action, sum(file.layout.nbytes for file in files), shown) as advance:
+
+        def note(done: int) -> None:
+            signals.safe_point()
+            advance(done)
+
         largest_first = sorted(files, key=lambda file: -file.nbytes)
-        overlap.for_each(largest_first, lambda file: file.verify(advance))
+        overlap.for_each(largest_first, lambda file: file.verify(note))
 
 
-def stored_rows(folder: Folder, step: int, name: str) -> tuple[Merged, int]:
+def stored_rows(opened: Opened, name: str) -> tuple[Merged, int]:
     """A table's rows at a step, from all shards and deltas, and their dimension."""
-    chain = folder.chain(step, check_name(name))
+    folder, step = opened.folder, opened.step
+    chain = folder.chain(opened.manifest, check_name(name))
     for link in chain:
         for file in link.files():
             file.check_size()
@@ -39,37 +46,45 @@ def stored_rows(folder: Folder, step: int, name: str) -> tuple[Merged, int]:
     return rows, chain[-1].dim
 
 
-def describe_step(folder: Folder, step: int) -> dict[str, Any]:
+def describe_step(opened: Opened) -> dict[str, Any]:
     """What a step's manifest says, and any `error` that manifests alone reveal."""
-    described: dict[str, Any] = {"step": step, "tables": [], "error": None}
+    tables, error = opened.manifest.tables, None
     try:
-        tables = folder.manifest(step).tables
-        described["tables"] = [
-            {
-                "name": name,
-                "rows": table.size,
-                "dim": table.dim,
-                "optimizer": table.shards[0].header.progress.rule or None,
-                "shards": len(table.shards),
-                "bytes": sum(file.nbytes for file in table.files()),
-                "base_step": None if table.base is None else table.base.step,
-            }
-            for name, table in tables.items()
-        ]
         for name in tables:
-            folder.chain(step, name)
-    except (ValueError, OSError) as error:
-        described["error"] = str(error)
-    return described
+            opened.folder.chain(opened.manifest, name)
+    except (ValueError, OSError) as fault:
+        error = str(fault)
+    described = [
+        {
+            "name": name,
+            "rows": table.size,
+            "dim": table.dim,
+            "optimizer": table.shards[0].header.progress.rule or None,
+            "shards": len(table.shards),
+            "bytes": sum(file.nbytes for file in table.files()),
+            "base_step": None if table.base is None else table.base.step,
+        }
+        for name, table in tables.items()
+    ]
+    return {"step": opened.step, "tables": described, "error": error}
 
 
-def verify_step(folder: Folder, step: int, verified: set[str]) -> None:
-    """Reads all that a load would, but for the paths in `verified`, to which it adds."""
-    for name in folder.manifest(step).tables:
-        files = [file for link in folder.chain(step, name) for file in link.files()]
-        verify_files([file for file in files if file.path not in verified], f"checking {name}")
-        verified.update(file.path for file in files)
-        stored_rows(folder, step, name)
+class Verifier:
+    """Reads all that loads of some steps would, but each file once. Give it the newest first."""
+
+    def __init__(self) -> None:
+        self._sound: set[tuple[Save, str]] = set()
+
+    def verify(self, opened: Opened) -> None:
+        """Raises `ValueError` for a damaged step. A link of a sound chain is sound already."""
+        for name in opened.manifest.tables:
+            if (opened.manifest.save, name) not in self._sound:
+                chain = opened.folder.chain(opened.manifest, name)
+                saves = [*(link.base for link in chain[1:] if link.base), opened.manifest.save]
+                unread = [link for link, s in zip(chain, saves) if (s, name) not in self._sound]
+                verify_files([file for link in unread for file in link.files()], f"checking {name}")
+                stored_rows(opened, name)
+                self._sound.update((save, name) for save in saves)
 
 
 def read_table(
@@ -78,12 +93,15 @@ def read_table(
     """A stored table as `(keys [n], values [n, dim])`, in any order. It needs no `mxrec.init`.
 
     Args:
-      save_path: the checkpoint folder.
+      save_path: the checkpoint folder, or a prefix that `mxrec.Saver` gave.
       name: the table's name.
       global_step: by default, the newest complete step.
     """
-    folder = Folder(save_path)
-    rows, dim = stored_rows(folder, folder.choose(global_step), name)
+    return Place(save_path).read(global_step, lambda opened: arrays_of(opened, name))
+
+
+def arrays_of(opened: Opened, name: str) -> tuple[np.ndarray, np.ndarray]:
+    rows, dim = stored_rows(opened, name)
     keys, values = np.empty(rows.count, np.int64), np.empty((rows.count, dim), np.float32)
     start = 0
     for chunk in rows.chunks(["ids", "values"]):

@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from mxrec.backends.contents import Chunk, Contents, Progress, Restore
+from mxrec.backends.contents import NO_PROGRESS, Chunk, Contents, Progress, Restore
 from mxrec.checkpoint import overlap
 from mxrec.checkpoint.header import GROUPS, MOST_COUNT, Header
 from mxrec.checkpoint.merging import Chain, Merged
@@ -53,8 +53,11 @@ class Restoration:
       began: whether `apply` got as far as to empty the shard.
     """
 
-    def __init__(self, table: StaticEmbTable, chain: Chain, source: str) -> None:
-        """`source` names the checkpoint in messages."""
+    def __init__(
+        self, table: StaticEmbTable, chain: Chain, source: str, keep_state: bool = True
+    ) -> None:
+        """`source` names the checkpoint in messages. With no chain, the table starts anew."""
+        self._keep_state = keep_state
         self._table = parts_of(table)
         self._source = source
         self.began = False
@@ -70,7 +73,9 @@ class Restoration:
                 f"{self._rows.count * parts}"
             )
         self._waiting = Merged(chain, "waiting", part, parts)
-        self._stored = _progress([piece.header for piece in chain[-1]], part, parts)
+        self._stored = NO_PROGRESS
+        if chain:
+            self._stored = _progress([piece.header for piece in chain[-1]], part, parts)
 
     def apply(
         self, contents: Contents, base: str = "", advance: Callable[[int], Any] = lambda _: None
@@ -85,7 +90,7 @@ class Restoration:
             self.began = True
             self._fill(restore, progress, advance)
         rule = self._table.rule
-        if rule and progress.rule != self._stored.rule and lockstep.is_first():
+        if self._keep_state and rule and progress.rule != self._stored.rule and lockstep.is_first():
             _LOG.warning(
                 "%s%s has the state of the optimizer %s, not of %s, so the rows are loaded and "
                 "the optimizer's state and step start anew",
@@ -95,7 +100,7 @@ class Restoration:
     def _keeps_state(self) -> bool:
         """A table with no optimizer keeps it, since one may yet be built."""
         stored, rule, spec = self._stored, self._table.rule, self._table.spec
-        if not stored.rule or not spec.trainable:
+        if not (stored.rule and spec.trainable and self._keep_state):
             return not stored.rule
         return rule is None or (
             rule.name == stored.rule

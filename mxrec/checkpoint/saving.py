@@ -3,185 +3,132 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
-import os
 import secrets
-import time
-from typing import Any, Sequence, Tuple
+from concurrent.futures import Future
+from typing import Sequence
 
-from mxrec.backends.contents import Chunk, Contents, Snapshot
-from mxrec.checkpoint import files, manifest, overlap, progress, upkeep
+import tensorflow.compat.v1 as tf
+
+from mxrec.checkpoint import evicting, loading, locks, manifest, sharing, signals, turns, upkeep
 from mxrec.checkpoint.folder import Folder
-from mxrec.checkpoint.header import Header
 from mxrec.checkpoint.manifest import Save
-from mxrec.checkpoint.pieces import chunks_of
+from mxrec.checkpoint.pairing import Variables
+from mxrec.checkpoint.writing import Writer
 from mxrec.distributed import lockstep
-from mxrec.runtime import state
-from mxrec.table.shards import shard_of
-from mxrec.table.table import TableParts
+from mxrec.runtime import native, state
 
 _LOG = logging.getLogger("mxrec")
-_LOOKUPS_OF_A_TRAINING_JOB = 10
-
-# How long a network file system is given to show a new file to another host.
-SHARING_SECS = 5.0
-
-Live = Sequence[Tuple[TableParts, Contents]]
 
 
-def save(
-    tables: Live, folder: Folder, step: int, incremental: bool, evict: bool, max_to_keep: int | None
-) -> None:
-    with contextlib.ExitStack() as stack:
+@dataclasses.dataclass(frozen=True)
+class Saving:
+    """What a save was asked to do. Its methods are collective, and run in a `turns.turn`."""
 
-        def begin() -> str:
-            stack.enter_context(upkeep.locked(folder, state.current().config.timeout_secs))
-            stack.callback(upkeep.tidy, folder)
-            begun = Save(step, secrets.token_hex(8))
-            upkeep.begin(folder, begun)
-            return begun.token
+    tables: evicting.Live
+    folder: Folder
+    step: int
+    incremental: bool
+    evict: bool
+    max_to_keep: int | None = None
+    spare_just_loaded: bool = False
+    variables: Variables | None = None  # The other half of a pair.
 
-        this = Save(step, lockstep.on_first("save: preparing the folder", begin))
-        lockstep.together("save: finding the folder", lambda: _check_shared(folder, this))
-        if evict:
-            _evict([(table, contents) for table, contents in tables if table.spec.max_cold_secs])
-        writers = [_Writer(folder, this, number, *live) for number, live in enumerate(tables)]
-        entries = [writer.write_everywhere(incremental) for writer in writers]
+    def run(self) -> None:
+        self._store(self._name(), None)
 
-        def publish() -> None:
-            upkeep.publish(folder, this, entries)
-            if max_to_keep is not None:
-                upkeep.withdraw_old_steps(folder, max_to_keep, step)
+    def start(self) -> Future[None]:
+        """Returns once the contents are fixed, or once they are written if memory is short."""
+        this = self._name()
+        self._evict()
+        writers, needed = self._writers(this), 0
 
-        lockstep.on_first("save: publishing the step", publish)
-        for writer in writers:
-            writer.commit()
+        def reserve(size: int) -> bool:
+            nonlocal needed
+            needed += size
+            try:
+                native.core.require_memory(needed * state.current().local_size)
+            except tf.errors.ResourceExhaustedError:
+                return False
+            return True
 
-
-def _check_shared(folder: Folder, this: Save) -> None:
-    path = upkeep.pending_path(folder, this)
-    deadline = time.monotonic() + SHARING_SECS
-    while not os.path.exists(path):
-        if time.monotonic() > deadline:
-            raise lockstep.not_shared(folder.path, path)
-        time.sleep(0.05)
-        folder.begun_steps()  # Listing a folder makes NFS forget that a name was absent.
-
-
-def _evict(tables: Live) -> None:
-    clocks = lockstep.together("save: reading the clocks", lambda: [c.clock() for _, c in tables])
-    nows = [max(times) for times in zip(*clocks)]
-    outcomes = lockstep.together(
-        "save: evicting", lambda: [c.evict(now) for (_, c), now in zip(tables, nows)]
-    )
-    if not lockstep.is_first():
-        return
-    for (table, _), now, by_rank in zip(tables, nows, zip(*outcomes)):
-        gone, left = map(sum, zip(*by_rank[: shard_of(table)[1]]))
-        message = f"{table.about}evicted {gone} of {gone + left} rows"
-        if gone > left:
-            _LOG.warning(
-                "%s, over half: they were idle for over max_cold_secs=%d at the time %d. If the "
-                "job was only paused, load an earlier step and save with evict=False for a while",
-                *(message, table.spec.max_cold_secs, now),
-            )
-        else:
-            _LOG.info("%s", message)
-
-
-class _Writer:
-    """Writes this rank's shard of one table. Of the copies of a "DP" table, rank 0's is stored."""
-
-    def __init__(
-        self, folder: Folder, this: Save, number: int, table: TableParts, contents: Contents
-    ) -> None:
-        self._folder, self._this, self._number = folder, this, number
-        self._table, self._contents = table, contents
-        self._part, self._parts = shard_of(table)
-        self._snapshot: Snapshot | None = None
-        self._paths: list[str] = []
-
-    def write_everywhere(self, incremental: bool) -> dict[str, Any]:
-        """The table's entry in the manifest. It is a delta only if all shards have one base."""
-        shards = self._on_all_ranks(incremental)
-        if len({shard["base"] for shard in shards}) > 1:
-            shards = self._on_all_ranks(False)
-        base = Save.named(shards[0]["base"]) if shards[0]["base"] else None
-        return manifest.table_entry(self._table.spec.name, base, [s["entry"] for s in shards])
-
-    def commit(self) -> None:
-        if self._snapshot is not None:
-            self._snapshot.commit(self._this.base_name())
-
-    def _on_all_ranks(self, incremental: bool) -> list[Any]:
-        stored = self._parts > 1 or lockstep.is_first()
-        return lockstep.together(
-            f'save: writing table "{self._table.spec.name}"',
-            lambda: self._write(incremental) if stored else None,
-        )[: self._parts]
-
-    def _write(self, incremental: bool) -> dict[str, Any]:
-        while self._paths:  # Of a delta that the other ranks could not match.
-            os.unlink(self._paths.pop())
-        base = self._usable_base() if incremental else ""
-        with self._contents.snapshot(base) as snapshot:
-            header = Header.of(snapshot, self._table.spec.dimension)
-            checksums = self._stream(snapshot, header)
-        overlap.for_each(self._paths, files.sync)  # Training has the table back by now.
-        self._snapshot = snapshot
-        self._warn_if_untrained(snapshot.progress.counters)
-        return {
-            "base": base if snapshot.incremental else "",
-            "entry": manifest.shard_entry(header, checksums),
-        }
-
-    def _warn_if_untrained(self, counters: dict[str, int]) -> None:
-        """A stock optimizer trains the rest of a model and leaves its tables out without a word."""
-        untouched = self._table.rule is None and counters["step"] == 0
-        if untouched and counters["tick"] >= _LOOKUPS_OF_A_TRAINING_JOB:
-            _LOG.warning(
-                "%sit has had %d training lookups and no update; train it with one of mxrec's "
-                "optimizers, or look it up with training=False",
-                self._table.about,
-                counters["tick"],
-            )
-
-    def _usable_base(self) -> str:
-        """The shard's base, if it is an earlier step in this folder and its chain is all there."""
-        name = self._contents.base()
-        base = Save.named(name) if name else None
-        try:
-            if base is None or base.step >= self._this.step or not self._folder.holds(base):
-                return ""
-            for link in self._folder.chain(base.step, self._table.spec.name):
-                for shard in link.shards[self._part :: self._parts]:
-                    for file in shard.arrays.values():
-                        file.check_size()
-        except ValueError as error:
-            _LOG.warning("%sit is saved whole, as its base is broken: %s", self._table.about, error)
-            return ""
-        return name
-
-    def _stream(self, snapshot: Snapshot, header: Header) -> dict[str, str]:
-        layouts = header.arrays()
-        total = sum(layout.nbytes for layout in layouts.values())
         with contextlib.ExitStack() as stack:
-            writers = {}
-            for name, layout in layouts.items():
-                path = os.path.join(
-                    self._folder.step_folder(self._this.step),
-                    self._this.array_name(self._number, self._part, name),
-                )
-                writers[name] = files.ArrayWriter(path, layout)
-                stack.callback(writers[name].close)
-                self._paths.append(path)
-            action = f"saving {self._table.spec.name}"
-            advance = stack.enter_context(progress.bar(action, total, lockstep.is_first()))
+            for writer in writers:
+                stack.callback(writer.release)
+            if all(writer.fix_everywhere(reserve) for writer in writers):
+                future = turns.beside_training(lambda: self._store(this, writers))
+                stack.pop_all()
+                return future
+        if lockstep.is_first():
+            _LOG.warning(
+                "there is not enough free memory for a copy of %s, so training waits while it is "
+                "written; save deltas, or free some memory",
+                self.folder.describe(self.step),
+            )
+        dataclasses.replace(self, evict=False).run()
+        return turns.finished()
 
-            def write(chunk: Chunk) -> None:
-                names = sorted(chunk, key=lambda name: -chunk[name].nbytes)
-                overlap.for_each(names, lambda name: writers[name].append(chunk[name]), threads=2)
-                advance(sum(array.nbytes for array in chunk.values()))
+    def _name(self) -> Save:
+        return Save(self.step, signals.on_first("save: naming it", lambda: secrets.token_hex(8)))
 
-            overlap.write_behind(chunks_of(snapshot, header), write)
-        return {name: writer.checksum() for name, writer in writers.items()}
+    def _evict(self) -> None:
+        if self.evict:
+            evicting.evict(self.tables, unless_just_loaded=self.spare_just_loaded)
+
+    def _writers(self, this: Save) -> list[Writer]:
+        options = {"incremental": self.incremental, "paired": self.variables is not None}
+        return [
+            Writer(self.folder, this, number, live, **options)
+            for number, live in enumerate(self.tables)
+        ]
+
+    def _store(self, this: Save, fixed: Sequence[Writer] | None) -> None:
+        folder = self.folder
+        with contextlib.ExitStack() as stack:
+            writers = fixed or self._writers(this)
+            for writer in writers:
+                stack.callback(writer.release)
+
+            def begin() -> None:
+                timeout_secs = state.current().config.timeout_secs
+                stack.enter_context(locks.saving_into(folder.path, timeout_secs))
+                stack.callback(self._clean_up)
+                upkeep.begin(folder, this)
+                if self.variables is not None:
+                    self.variables.stage(this)
+
+            signals.on_first("save: preparing the folder", begin)
+            pending = upkeep.pending_path(folder, this)
+            signals.together("save: finding the folder", lambda: sharing.require(pending))
+            if fixed is None:
+                self._evict()
+            entries = []
+            for writer in writers:
+                entries.append(writer.write_everywhere())
+                writer.release()
+            encoded = manifest.encode(this, entries)
+            signals.on_first("save: publishing the step", lambda: self._publish(this, encoded))
+            for writer in writers:
+                writer.commit()
+        if self.variables is not None:  # So that no rank reads the pair while rank 0 tidies.
+            signals.together("save: ending", lambda: None)
+
+    def _publish(self, this: Save, encoded: bytes) -> None:
+        folder, live = self.folder, [contents for _, contents in self.tables]
+        loaded = loading.take_loaded_step(live, folder, self.step)
+        if loaded is not None:
+            upkeep.abandon(folder, loaded, self.step)
+        if self.variables is not None:
+            upkeep.write_whole(folder, this, folder.kept_path(this), encoded)
+            self.variables.pair_with(this)
+        upkeep.publish(folder, this, encoded, {table.spec.name for table, _ in self.tables})
+        if self.max_to_keep is not None:
+            upkeep.withdraw_old_steps(folder, self.max_to_keep, self.step)
+
+    def _clean_up(self) -> None:
+        variables = self.variables
+        if variables is not None:
+            variables.clean_up()
+        upkeep.withdraw_unpaired(self.folder, variables is not None and variables.own_their_steps)
+        upkeep.tidy(self.folder)

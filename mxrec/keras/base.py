@@ -41,6 +41,7 @@ class TableLayer(keras.layers.Layer):
         padding_id: int | None = None,
         name: str | None = None,
         table: StaticEmbTable | None = None,
+        evict_on_save: bool = True,
         **table_arguments: Any,
     ) -> None:
         keywords = table_arguments
@@ -64,6 +65,7 @@ class TableLayer(keras.layers.Layer):
         self.embedding_size = checks.integer(f"{prefix}embedding_size", embedding_size, 1, MOST_DIM)
         self.combiner = checks.choice(f"{prefix}combiner", combiner, COMBINERS)
         self.padding_id = check_id(f"{prefix}padding_id", padding_id)
+        self.evict_on_save = checks.boolean(f"{prefix}evict_on_save", evict_on_save)
 
         given["dimension"] = embedding_size
         if device_vocabulary_size is not None:
@@ -169,6 +171,7 @@ class TableLayer(keras.layers.Layer):
             "combiner": self.combiner,
             "padding_id": self.padding_id,
             "table": table,
+            **({} if self.evict_on_save else {"evict_on_save": False}),
         }
 
     @classmethod

@@ -12,7 +12,7 @@ import tensorflow as tf
 from mxrec.keras.base import first_inputs
 from mxrec.lookup.reader import Read, substituting
 from mxrec.runtime import checks
-from mxrec.runtime.native import HOST
+from mxrec.runtime.scopes import HOST
 from mxrec.serving import graphs
 from mxrec.serving.frozen import FrozenTable
 from mxrec.serving.publishing import Servable, publish

@@ -10,22 +10,22 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec.backends.contents import Progress
-from mxrec.checkpoint import packing
+from mxrec.backends.contents import NO_PROGRESS
+from mxrec.checkpoint import evicting, packing
 from mxrec.checkpoint.header import GROUPS, Header
 from mxrec.keras import callers, receipts
 from mxrec.keras.anchor import Anchor
 from mxrec.optimizers.base import SparseOptimizer
 from mxrec.runtime import checks, compat, state
-from mxrec.runtime.native import HOST
-from mxrec.table.shards import shard_of
+from mxrec.runtime.scopes import HOST
+from mxrec.table.shards import live_contents, shard_of
 from mxrec.table.table import StaticEmbTable, parts_of
 
 _holders: weakref.WeakValueDictionary[int, TableHolder] = weakref.WeakValueDictionary()
 
 # A table is stored as the arrays of a checkpoint's shard, and its versioned JSON header as bytes.
 _HEADER = "header"
-_EMPTY = Header(1, 0, Progress({}, None, "", ()), dict.fromkeys(GROUPS, 0))
+_EMPTY = Header(1, 0, NO_PROGRESS, dict.fromkeys(GROUPS, 0))
 _DTYPES = {
     _HEADER: np.dtype(np.uint8),
     **{
@@ -102,8 +102,10 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
             )
         # Nothing touches a frozen layer's rows, so all would go. And one rank's save must not
         # change its copy of a "DP" table.
-        if self.trainable and state.current().size == 1:
-            self.table.evict()
+        evicts = self.trainable and all(layer.evict_on_save for layer in self.users)
+        if evicts and state.current().size == 1:
+            live = list(zip([self.parts], live_contents([self.parts], None)))
+            evicting.evict(live, unless_just_loaded=True, way_out="evict_on_save=False")
         header, arrays = packing.pack(self.table)
         header["next_receipt"] = self.anchor.ledger.next_place
         return {_HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays}

@@ -50,6 +50,8 @@ class Embedding(TableLayer):
       padding_id: an id that reads zeros, is left out of bags and never enters the table.
       name: the name of the layer and of its table.
       table: another layer's `params`, or an eager table, to use in place of a new one.
+      evict_on_save: whether a save of the model first drops cold rows, if the table has been
+        trained since it was loaded.
       **table_arguments: those of `mxrec.get_embedding_table`, and Keras's `trainable` and `dtype`.
     """
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, ContextManager, Mapping, NoReturn
+import traceback
+from typing import Any, Callable, ContextManager, Mapping, NoReturn
 
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
+from tensorflow.python.client import session
 from tensorflow.python.framework import errors_impl, ops
 
 # The base class of variables, and the `where` that broadcasts, under names that 1.15 has too.
@@ -69,9 +71,46 @@ def is_schedule(value: Any) -> bool:
     return any(base.__name__ == "LearningRateSchedule" for base in type(value).__mro__)
 
 
-def attribute_scope(name: str, value: tf.AttrValue | None) -> ContextManager[None]:
-    """Gives new ops an attribute or, with None, takes off the one that an outer scope gives."""
+def attribute_scope(
+    name: str, value: Callable[[tf.NodeDef], tf.AttrValue | None]
+) -> ContextManager[None]:
+    """Gives each new op the attribute that `value` has for it, if any, over an outer scope's."""
     return tf.get_default_graph()._attr_scope({name: value})
+
+
+def all_saveables() -> list[Any]:
+    """What a `tf.train.Saver` takes by default."""
+    return tf.global_variables() + tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)
+
+
+def set_saved_variables(saver: tf.train.Saver, var_list: Any) -> None:
+    """Gives a saver that is not built yet its `var_list`."""
+    saver._var_list = var_list
+
+
+class IdleSession(session.SessionInterface):
+    """Lets `tf.train.Saver.save` name a checkpoint and keep its books, and write no variable."""
+
+    def __init__(self, graph: tf.Graph) -> None:
+        self._graph = graph
+
+    @property
+    def graph(self) -> tf.Graph:
+        return self._graph
+
+    def run(self, fetches: Any, feed_dict: Mapping[str, str]) -> str:
+        (prefix,) = feed_dict.values()
+        return prefix
+
+
+def refuse_stock_estimator_export(about: str) -> None:
+    """Raises if a stock Estimator is building the graph of an export."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "_add_meta_graph_for_mode":
+            raise RuntimeError(
+                f"{about}the export of a stock Estimator would leave its rows behind; use "
+                "mxrec.estimator.Estimator, or put mxrec.estimator.WithTables before your class"
+            )
 
 
 def add_control_input(op: tf.Operation, earlier: tf.Operation) -> None:

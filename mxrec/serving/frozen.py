@@ -7,23 +7,26 @@ Both arrays are variables, so they go into the variables file and not the graph,
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from mxrec.backends.contents import Contents
+from mxrec.checkpoint import signals
 from mxrec.distributed import world
 from mxrec.lookup.reader import Read, clip_rows
 from mxrec.runtime import checks, compat
-from mxrec.table.shards import live_contents, shard_of
+from mxrec.table.shards import shard_of
 from mxrec.table.table import TableParts
 
 _CHUNK_BYTES = 2**22
+_RUN_BYTES = 2**28
 _ALIGNMENT = 64
 
 
 class FrozenTable:
-    """The variables of one table, as `merge_shards` fills them.
+    """The variables of one table, as `arrange` fills them.
 
     For a table of `n` rows, `ids` has the greatest int64 after its `n`, so that a search always
     ends on an entry; and `rows` has the default row and a row of zeros after its `n`.
@@ -56,20 +59,39 @@ class FrozenTable:
         return tf.unsorted_segment_sum(rows, bags, tf.size(read.splits) - 1)
 
 
+def fed_variable(dtype: tf.DType, shape: Any, name: str, use_resource: bool = True) -> Any:
+    """A variable of a session's graph, for `fill` to give its value."""
+    value = tf.placeholder(dtype, shape, f"{name}_value")
+    return tf.Variable(value, False, name=name, use_resource=use_resource, shape=value.shape)
+
+
+def fill(sess: tf.Session, values: Iterable[tuple[Any, np.ndarray]]) -> None:
+    """Initializes fed variables. Small ones share a run, as each run prunes the whole graph."""
+    initializers: list[tf.Operation] = []
+    feeds, size = {}, 0
+    for variable, value in values:
+        initializers.append(variable.initializer)
+        feeds[variable.initializer.inputs[1]] = value
+        size += np.asarray(value).nbytes
+        if size > _RUN_BYTES:
+            sess.run(initializers, feeds)
+            initializers, feeds, size = [], {}, 0
+    sess.run(initializers, feeds)
+
+
 def _chunk_rows(table: TableParts) -> int:
     return _CHUNK_BYTES // (4 * table.spec.dimension + 8)
 
 
-def write_shard(table: TableParts, sess: tf.Session | None, folder: Path) -> None:
+def write_shard(table: TableParts, contents: Contents, folder: Path) -> None:
     """Leaves this rank's ids and rows in a folder, where `merge_shards` finds them."""
-    contents = live_contents(table, sess)
     part, _ = shard_of(table)
     if part != world.communicator().rank:  # A copy of rank 0's.
         return
-    folder.mkdir(exist_ok=True)
     ids, rows = (folder / f"{part}.{column}" for column in ("ids", "rows"))
     with contents.snapshot() as snapshot, ids.open("wb") as of_ids, rows.open("wb") as of_rows:
         for chunk in snapshot.rows(_chunk_rows(table)):
+            signals.safe_point()
             of_ids.write(chunk["ids"].data)
             of_rows.write(chunk["values"].data)
 
@@ -78,18 +100,29 @@ def merge_shards(table: TableParts, folder: Path) -> Sequence[np.ndarray]:
     """The values of a `FrozenTable`'s `ids` and `rows`."""
     dim, step = table.spec.dimension, _chunk_rows(table)
     parts = range(shard_of(table)[1])
+
+    def chunks() -> Iterator[np.ndarray]:
+        for part in parts:
+            with (folder / f"{part}.rows").open("rb") as file:
+                while file.peek(1):
+                    yield np.frombuffer(file.read(4 * dim * step), np.float32).reshape(-1, dim)
+
     ids = np.concatenate([np.fromfile(str(folder / f"{part}.ids"), np.int64) for part in parts])
+    return arrange(table, ids, chunks())
+
+
+def arrange(
+    table: TableParts, ids: np.ndarray, chunks: Iterable[np.ndarray]
+) -> Sequence[np.ndarray]:
+    """The values of a `FrozenTable`'s `ids` and `rows`, given rows in the order of `ids`."""
     order = np.argsort(ids)
     places = np.empty_like(order)
     places[order] = np.arange(len(ids))
-    rows = _aligned_rows(len(ids) + 2, dim)
+    rows = _aligned_rows(len(ids) + 2, table.spec.dimension)
     rows[-2], rows[-1] = table.spec.default_value, 0.0
-    for part in parts:
-        with (folder / f"{part}.rows").open("rb") as file:
-            while file.peek(1):
-                chunk = np.frombuffer(file.read(4 * dim * step), np.float32).reshape(-1, dim)
-                rows[places[: len(chunk)]] = chunk
-                places = places[len(chunk) :]
+    for chunk in chunks:
+        rows[places[: len(chunk)]] = chunk
+        places = places[len(chunk) :]
     return np.append(ids[order], np.int64(checks.INT64_MAX)), rows
 
 

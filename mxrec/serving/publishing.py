@@ -12,9 +12,11 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from mxrec.checkpoint import sharing, signals
 from mxrec.distributed import lockstep
 from mxrec.runtime import checks
 from mxrec.serving.frozen import merge_shards, write_shard
+from mxrec.table.shards import live_contents
 from mxrec.table.table import TableParts
 
 
@@ -44,24 +46,30 @@ def publish(export_dir: Any, sess: tf.Session | None, prepare: Callable[[], Serv
 
     def make_workspace() -> str:
         target.parent.mkdir(parents=True, exist_ok=True)
-        return tempfile.mkdtemp(prefix=".mxrec-export-", dir=target.parent)
+        made = tempfile.mkdtemp(prefix=".mxrec-export-", dir=target.parent)
+        for index in range(len(model.tables)):
+            os.mkdir(os.path.join(made, str(index)))
+        return made
 
     workspace = Path(lockstep.on_first("export: workspace", make_workspace))
     folders = {table: workspace / str(index) for index, table in enumerate(model.tables)}
 
     def write_shards() -> None:
-        if not workspace.is_dir():
-            raise lockstep.not_shared(str(target.parent), workspace.name)
-        for table, folder in folders.items():
-            write_shard(table, sess, folder)
+        sharing.require(str(workspace), workspace.name)
+        with signals.deferred():
+            for table, contents in zip(model.tables, live_contents(model.tables, sess)):
+                write_shard(table, contents, folders[table])
 
     def write_model() -> None:
+        for folder in folders.values():
+            sharing.look_again(folder / "shards")
         model.write(str(workspace / "model"), lambda table: merge_shards(table, folders[table]))
         os.replace(workspace / "model", target)
 
     try:
         lockstep.together("export: shards", write_shards)
         lockstep.on_first("export: model", write_model)
+        sharing.look_again(target)  # This host has been told that it is not there.
     finally:
         if lockstep.is_first():
             shutil.rmtree(workspace, ignore_errors=True)

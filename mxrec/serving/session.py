@@ -7,15 +7,17 @@ graph is only read, so it may be finalized.
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from mxrec.backends.device.session import host_config
 from mxrec.lookup.reader import Read, reads_in
-from mxrec.runtime import checks, compat
+from mxrec.runtime import checks
 from mxrec.serving import graphs
-from mxrec.serving.frozen import FrozenTable
+from mxrec.serving.frozen import FrozenTable, fed_variable, fill
 from mxrec.serving.publishing import Servable, publish
 from mxrec.serving.signatures import dense_pieces
 from mxrec.table.shards import check_session
@@ -108,14 +110,13 @@ class _SessionModel(Servable):
             return renamed.get(graphs.tensor_name(reference), _SCOPE + reference)
 
         self._copy_nodes(meta_graph.graph_def, arguments, rewired)
-        config = tf.ConfigProto(device_count={"GPU": 0})
-        with tf.Graph().as_default() as graph, tf.Session(config=config) as sess:
+        with tf.Graph().as_default() as graph, tf.Session(config=host_config()) as sess:
             saver = tf.train.import_meta_graph(meta_graph)
-            for variable, value in zip(self._variables, self._values()):
-                _fill(sess, renamed[variable.name], value)
-            for table, names in frozen.items():
-                for name, value in zip(names, contents(table)):
-                    _fill(sess, name, value)
+            names = [renamed[variable.name] for variable in self._variables]
+            of_tables = (pair for t, own in frozen.items() for pair in zip(own, contents(t)))
+            by_name = {variable.name: variable for variable in tf.global_variables()}
+            values = itertools.chain(zip(names, self._values()), of_tables)
+            fill(sess, ((by_name[name], value) for name, value in values))
 
             def counterpart(tensor: tf.Tensor) -> tf.Tensor:
                 copy = graph.get_tensor_by_name(rewired(tensor.name))
@@ -159,8 +160,8 @@ class _SessionModel(Servable):
         for variable in self._variables:
             dtype, name = variable.dtype.base_dtype, f"variables/{variable.op.name}"
             is_resource = variable.op.type == "VarHandleOp"
-            renamed[variable.name] = _variable(dtype, variable.shape, name, is_resource).name
-        frozen = {table: FrozenTable(table, _variable) for table in self.tables}
+            renamed[variable.name] = fed_variable(dtype, variable.shape, name, is_resource).name
+        frozen = {table: FrozenTable(table, fed_variable) for table in self.tables}
         for result, read in self._reads.items():
             with tf.name_scope("lookup"):
                 stand_ins = {}
@@ -196,16 +197,6 @@ def _tensor_info(tensor: tf.Tensor) -> tf.TensorInfo:
     """As `tf.saved_model.build_tensor_info`, which would log that it is deprecated."""
     dtype = tensor.dtype.base_dtype.as_datatype_enum
     return tf.TensorInfo(name=tensor.name, dtype=dtype, tensor_shape=tensor.shape.as_proto())
-
-
-def _variable(dtype: tf.DType, shape: Any, name: str, use_resource: bool = True) -> Any:
-    value = tf.placeholder(dtype, shape, f"{name}_value")
-    return tf.Variable(value, False, name=name, use_resource=use_resource, shape=value.shape)
-
-
-def _fill(sess: tf.Session, name: str, value: np.ndarray) -> None:
-    variable: compat.Variable = next(each for each in tf.global_variables() if each.name == name)
-    sess.run(variable.initializer, {variable.initializer.inputs[1]: value})
 
 
 def _initializers_of(graph: tf.Graph, nodes: Sequence[tf.NodeDef]) -> list[str]:

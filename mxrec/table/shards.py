@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, Sequence
 
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.contents import Contents
+from mxrec.backends.device import adapter
 from mxrec.distributed import world
 from mxrec.runtime import checks
 from mxrec.table.table import TableParts
@@ -29,22 +30,46 @@ def check_session(table: TableParts, sess: Any) -> None:
         raise checks.refuse(f"{table.about}sess", "a session of the table's graph", sess)
 
 
-def live_contents(table: TableParts, sess: tf.Session | None) -> Contents:
-    """The table's shard in a session that has initialized it."""
-    check_session(table, sess)
+def _contents(tables: Sequence[TableParts], sess: tf.Session | None) -> list[Contents]:
+    return [table.store.contents(sess) for table in tables]
+
+
+def _is_initialized(table: TableParts, sess: tf.Session | None) -> bool:
     try:
-        return table.store.contents(sess)
+        table.store.contents(sess)
     except _UNINITIALIZED:
+        return False
+    return True
+
+
+def live_contents(tables: Sequence[TableParts], sess: tf.Session | None) -> list[Contents]:
+    """The tables' shards in a session that has initialized them, if they are fit to be stored."""
+    for table in tables:
+        check_session(table, sess)
+    try:
+        shards = _contents(tables, sess)
+    except _UNINITIALIZED:
+        about = next(table.about for table in tables if not _is_initialized(table, sess))
         raise RuntimeError(
-            f"{table.about}this session has not initialized it, so there is nothing to save; "
+            f"{about}this session has not initialized it, so there is nothing to save; "
             "run mxrec.get_init_hashtable_op() or load a checkpoint first"
         ) from None
+    for table, shard in zip(tables, shards):
+        if shard.is_interrupted():
+            raise RuntimeError(
+                f"{table.about}a load that did not finish has left it without the checkpoint's "
+                "rows, so it is not saved; load it again, or call its clear() to start afresh"
+            )
+    return shards
 
 
-def initialized_contents(table: TableParts, sess: tf.Session | None) -> Contents:
-    """The table's shard, which the session is given if it has none."""
+def initialized_contents(tables: Sequence[TableParts], sess: tf.Session | None) -> list[Contents]:
+    """The tables' shards, which the session is given where it has none."""
     if sess is not None:
-        with contextlib.suppress(*_UNINITIALIZED):  # On Ascend the init op refuses a live table.
-            return table.store.contents(sess)
-        sess.run(table.store.initializer)
-    return table.store.contents(sess)
+        with contextlib.suppress(*_UNINITIALIZED):
+            return _contents(tables, sess)
+        absent = tables
+        if adapter.in_use():  # On Ascend the init op refuses a table with rows.
+            absent = [table for table in tables if not _is_initialized(table, sess)]
+        sess.run([table.store.initializer for table in absent])
+    return _contents(tables, sess)

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from mxrec.checkpoint import merging, pieces
+from mxrec.checkpoint import id_set, pieces
 from tests.checkpoint import jobs
 
 
@@ -23,6 +23,6 @@ def native_job(start):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    """Makes a small table take many chunks, and a short chain many passes."""
+    """Makes a small table take many chunks."""
     monkeypatch.setattr(pieces, "CHUNK_BYTES", 64)
-    monkeypatch.setattr(merging, "IDS_PER_PASS", 50)
+    monkeypatch.setattr(id_set, "_BLOCK", 5)

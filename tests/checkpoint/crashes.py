@@ -95,7 +95,7 @@ def _save_until_killed(scene, point):
             os.kill(os.getpid(), signal.SIGKILL)
 
     # A session does not work in a forked child, but the table that it holds does.
-    contents = live_contents(parts_of(scene.job.table), scene.job.sess)
+    contents = live_contents([parts_of(scene.job.table)], scene.job.sess)
     child = os.fork()
     if child == 0:
         try:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mxrec
-from mxrec.checkpoint import latest_step, packing, read_table, upkeep
+from mxrec.checkpoint import latest_step, locks, packing, read_table
 from mxrec.checkpoint.folder import Folder
 from tests.checkpoint import jobs
 from tests.checkpoint.jobs import array_path, base_step, bits_of, manifest_path
@@ -185,7 +185,7 @@ def test_cleaning_removes_only_what_saves_wrote(native_job, tmp_path, warnings_l
 def test_a_save_waits_for_another_in_its_folder_and_then_gives_up(start, tmp_path):
     start(timeout_secs=0.05)
     with jobs.job() as job:
-        with upkeep.locked(Folder(tmp_path), 1), pytest.raises(RuntimeError, match="another save"):
+        with locks.saving_into(tmp_path, 1), pytest.raises(RuntimeError, match="another save"):
             job.save(tmp_path, 1)
         assert latest_step(tmp_path) is None
         job.save(tmp_path, 1)

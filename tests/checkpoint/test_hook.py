@@ -7,7 +7,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import mxrec
-from mxrec.checkpoint import CheckpointHook, EmbeddingTableSaver, latest_step
+from mxrec.checkpoint import CheckpointHook, latest_step, upkeep
 from tests.checkpoint.jobs import base_step
 
 
@@ -60,14 +60,14 @@ def test_variables_that_were_saved_further_on_go_back_to_the_tables_step(
     own_saves = {"checkpoint_dir": str(tmp_path), "save_checkpoint_steps": 1}
     own_saves.update(save_summaries_steps=0, save_summaries_secs=0, log_step_count_steps=0)
     hook = CheckpointHook(tmp_path, save_secs=0)
-    save = EmbeddingTableSaver.save
+    publish = upkeep.publish
 
-    def save_up_to_three(self, sess, path, step, **options):
-        if step > 3:
+    def publish_up_to_three(folder, save, *arguments):
+        if save.step > 3:
             raise Crash
-        save(self, sess, path, step, **options)
+        publish(folder, save, *arguments)
 
-    with mock.patch.object(EmbeddingTableSaver, "save", save_up_to_three):
+    with mock.patch.object(upkeep, "publish", publish_up_to_three):
         first = train(hook, 5, **own_saves)
     assert latest_step(tmp_path) == 3 == max(first)
     second = train(hook, 5, checkpoint_dir=str(tmp_path), save_checkpoint_secs=None)

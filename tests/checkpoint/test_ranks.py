@@ -17,7 +17,7 @@ from mxrec.checkpoint import (
     latest_step,
     loading,
     read_table,
-    saving,
+    sharing,
 )
 from mxrec.table.table import parts_of
 from tests import model
@@ -83,9 +83,9 @@ def three_ranks(root):
             seen["full disk"] = failure(save, sess, folder, 5, incremental=True, evict=False)
         seen["other step"] = failure(save, sess, folder, 5 + rank // 2)
         seen["bad step"] = failure(save, sess, folder, -1 if rank == 1 else 5)
-        with mock.patch.object(saving, "SHARING_SECS", 0):
+        with mock.patch.object(sharing, "SHARING_SECS", 0):
             seen["unshared save"] = failure(save, sess, root / f"own-{rank}", 5)
-        seen["unshared load"] = failure(load, sess, root / "none" if rank == 1 else folder)
+            seen["unshared load"] = failure(load, sess, root / "none" if rank == 1 else folder)
         seen["latest"] = latest_step(folder)
         pair.train_and_save(folder, [6])
         seen["state"] = pair.state()
@@ -95,7 +95,7 @@ def three_ranks(root):
         with on_rank(1, mock.patch.object(loading, "verify_files", side_effect=ValueError("bad"))):
             seen["damage"] = failure(load, sess, folder)
         seen["untouched"] = pair.state() == steady
-        with on_rank(2, mock.patch.object(loading._Reader, "_restore", side_effect=OSError("x"))):
+        with on_rank(2, mock.patch.object(loading._Reader, "restore", side_effect=OSError("x"))):
             seen["late failure"] = failure(load, sess, folder)
         seen["emptied"] = pair.jobs[0].size() == 0
         load(sess, folder)

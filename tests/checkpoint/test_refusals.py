@@ -249,7 +249,7 @@ def test_fuzzed_array_headers_are_refused_even_with_the_right_checksum(job, tmp_
 def test_saves_and_loads_hold_only_a_few_chunks_in_memory(native_job, tmp_path, monkeypatch):
     monkeypatch.setattr("mxrec.checkpoint.pieces.CHUNK_BYTES", 2**18)
     monkeypatch.setattr("mxrec.checkpoint.files._BLOCK_BYTES", 2**16)
-    monkeypatch.setattr("mxrec.checkpoint.merging.IDS_PER_PASS", 2**14)
+    monkeypatch.setattr("mxrec.checkpoint.id_set._BLOCK", 2**12)
     ids = np.arange(200_000)  # 1.6 MB of ids and 13 MB of rows.
     job = native_job(size=len(ids), dim=16)
     peaks = []

@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.contents import Chunk, Progress, Restore, Snapshot
-from mxrec.backends.device import scopes
 from mxrec.backends.device.matrix import Matrices, Matrix, split_state
 from mxrec.backends.index_contents import IndexContents, IndexRestore, IndexSnapshot
 from mxrec.backends.interface import ShardSpec
+from mxrec.runtime import scopes
 from mxrec.runtime.native import core
 
 _LOG = logging.getLogger("mxrec")
