@@ -144,9 +144,11 @@ def _leave(mpi: Any, engine: Any, pid: int, runtime: Runtime) -> None:
         pass
     sys.stdout.flush()
     sys.stderr.flush()
-    # MPI_Abort waits to be killed by the launcher, which a partition may have cut off.
+    # MPI_Abort only asks the launcher to end the job, and a partition may have cut that off. Some
+    # libraries then wait in it for ever, and others return and wait in MPI_Finalize.
     native.core.call_or_exit(
         lambda: mpi.COMM_WORLD.Abort(1),
         _GRACE_SECS,
         f"mxrec: rank {runtime.rank} exits, as the launcher has not ended the job",
     )
+    os._exit(1)
