@@ -2,6 +2,7 @@
 
 python examples/movielens.py [config.toml]
 mpiexec -n 2 python examples/movielens.py [config.toml]
+srun --mpi=pmi2 -n 2 python examples/movielens.py [config.toml]
 """
 
 from __future__ import annotations
