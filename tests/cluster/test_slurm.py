@@ -82,8 +82,9 @@ def test_the_sigterm_of_slurm_stops_all_ranks_at_one_step():
 
 def test_the_demo_passes_under_srun():
     demo = subprocess.run(
-        ["make", "demo", "RANKS=2", "LAUNCHER=srun --nodes=2 --mpi=pmi2", "MAKEFLAGS="],
+        ["make", "demo", "RANKS=2", "LAUNCHER=srun --nodes=2 --mpi=pmi2"],
         cwd=ROOT,
+        env={**os.environ, "MAKEFLAGS": ""},
         capture_output=True,
         text=True,
         timeout=600,
