@@ -20,7 +20,14 @@ from mxrec.table.table import StaticEmbTable, parts_of
 
 _STEPS, _BATCH, _BAG, _DIM, _IDS = 6, 32, 4, 8, 300
 _TOLERANCE = 1e-3
-_ENVIRONMENT = ("ASCEND_OPP_PATH", "ASCEND_DEVICE_ID", "RANK_TABLE_FILE", "RANK_ID", "RANK_SIZE")
+_ENVIRONMENT = (
+    "ASCEND_OPP_PATH",
+    "ASCEND_DEVICE_ID",
+    "RANK_TABLE_FILE",
+    "RANK_ID",
+    "RANK_SIZE",
+    *map(str.upper, ascend.CM_KEYS),
+)
 
 
 class _Check(NamedTuple):
@@ -62,7 +69,7 @@ def _versions() -> dict[str, object]:
 
 
 def _setup(runtime: state.Runtime) -> dict[str, object]:
-    with tf.Session(graph=tf.Graph()) as sess:
+    with tf.Session(graph=tf.Graph(), config=mxrec.session_config()) as sess:
         devices = [device.name.rpartition("device:")[2] for device in sess.list_devices()]
     return {
         "back end": runtime.backend,
@@ -108,7 +115,9 @@ def _examine(runtime: state.Runtime) -> bool:
 def _alone_on(backend: str) -> Iterator[None]:
     """As if this process were the only rank, with that back end, on the host."""
     runtime = state.current()
-    config = dataclasses.replace(runtime.config, backend="native", device="/CPU:0")
+    config = dataclasses.replace(
+        runtime.config, device="/CPU:0", npu_options={"use_off_line": False}
+    )
     state.install(dataclasses.replace(runtime, config=config, backend=backend, rank=0, size=1))
     try:
         yield

@@ -6,6 +6,7 @@ import os
 
 import tensorflow.compat.v1 as tf
 
+from mxrec.backends.device import adapter, system
 from mxrec.backends.device.session import amend_config
 from mxrec.lifecycle import get_rank_size
 from mxrec.runtime import checks, native
@@ -18,7 +19,8 @@ def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
     """A `ConfigProto` that suits the back end and the ranks: an amended copy of `config`, if given.
 
     Several ranks need it on TensorFlow 1.15 and 2.6, where an exchange holds a thread while it
-    waits. Call it after building the graph if one run makes more than 128 lookups.
+    waits. Call it after building the graph if one run makes more than 128 lookups. On Ascend every
+    session needs it: see docs/ascend.md.
 
         with tf.Session(config=mxrec.session_config()) as sess: ...
     """
@@ -30,6 +32,8 @@ def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
     if get_rank_size() > 1 and not native.core.exchanges_are_async():
         _reserve_threads(amended)
     amend_config(amended, get_rank_size())
+    if get_rank_size() > 1 and adapter.in_use():
+        system.take_options(amended)
     return amended
 
 

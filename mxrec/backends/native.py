@@ -7,9 +7,7 @@ from typing import Any, ContextManager, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.contents import Contents
 from mxrec.backends.index import IndexedShard, batch_inputs, find_groups, result_rows
-from mxrec.backends.index_contents import IndexContents
 from mxrec.backends.interface import Backend, Groups, Request, Rule, ShardSpec, Store, Ticket, Watch
 from mxrec.runtime import scopes
 from mxrec.runtime.native import ops, optional_input, shaped, text_input
@@ -33,10 +31,6 @@ class NativeShard(IndexedShard):
         with scopes.host():
             super().__init__(spec, holds_rows=True)
 
-    def handle(self) -> tf.Tensor:
-        with scopes.host():
-            return super().handle()
-
     def lookup(self, request: Request, watch: Watch) -> tf.Tensor:
         inputs = [self.handle(), *batch_inputs(request), optional_input(request.splits)]
         shape = [result_rows(request.ids, request.splits), self.spec.dim]
@@ -50,14 +44,22 @@ class NativeShard(IndexedShard):
     def update(
         self, rule: Rule, hyper: tf.Tensor, gradients: Sequence[tuple[Ticket, tf.Tensor]]
     ) -> tf.Operation | None:
-        return ops.mxrec_update(
-            self.handle(),
-            text_input(rule.name),
-            np.array(rule.first_state(self.spec.dim), np.float32),
-            hyper,
-            [ticket for ticket, _ in gradients],
-            [gradient for _, gradient in gradients],
-        )
+        def step(tickets: Sequence[tf.Tensor], values: Sequence[tf.Tensor]) -> tf.Operation | None:
+            first_state = np.array(rule.first_state(self.spec.dim), np.float32)
+            name = text_input(rule.name)
+            return ops.mxrec_update(self.handle(), name, first_state, hyper, tickets, values)
+
+        tickets, values = [ticket for ticket, _ in gradients], [value for _, value in gradients]
+        if rule.runs == 1:
+            return step(tickets, values)
+
+        def step_on_mean() -> tf.Tensor:
+            with tf.control_dependencies([step([sums.ticket], [sums.mean])]):
+                return tf.constant(True)
+
+        with scopes.host():
+            sums = self._accumulate(rule.runs, tickets, values)
+            return tf.group(tf.cond(sums.due > 0, step_on_mean, lambda: tf.constant(False)))
 
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
         ids, rows = ops.mxrec_export(self.handle())
@@ -65,9 +67,6 @@ class NativeShard(IndexedShard):
 
     def upsert(self, ids: tf.Tensor, rows: tf.Tensor) -> tf.Operation | None:
         return ops.mxrec_upsert(self.handle(), ids, rows)
-
-    def contents(self, sess: tf.Session | None) -> Contents:
-        return IndexContents(self.handle_in(sess))
 
 
 class NativeBackend(Backend):

@@ -69,9 +69,6 @@ class Communicator(abc.ABC):
         total.set_shape(tensor.shape)
         return total
 
-    def close(self) -> None:  # noqa: B027 (optional)
-        """Called by `mxrec.shutdown()`."""
-
 
 class LocalCommunicator(Communicator):
     """One rank."""

@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterable, Sequence
 import tensorflow.compat.v1 as tf
 
 from mxrec.distributed import world
-from mxrec.runtime import checks
+from mxrec.runtime import checks, scopes
 
 _OPS = ("sum", "mean")
 
@@ -87,7 +87,9 @@ def broadcast_variables(variables: Sequence[Any] | None = None, root: int = 0) -
         )
         return received.tensors[0]
 
-    values = _joined([tf.convert_to_tensor(variable) for variable in variables], from_root)
+    values = [tf.convert_to_tensor(variable) for variable in variables]
+    with scopes.host():
+        values = _joined(values, from_root)
     assigned = [variable.assign(value) for variable, value in zip(variables, values)]
     return None if tf.executing_eagerly() else tf.group(*assigned)
 
@@ -100,8 +102,9 @@ def all_have_data(flag: Any) -> tf.Tensor:
     communicator = world.communicator()
     if communicator.size == 1:
         return flag
-    flags = communicator.exchange("all_have_data", shared=[tf.reshape(flag, [1])])
-    return tf.reduce_all(flags.tensors[0])
+    with scopes.host():
+        flags = communicator.exchange("all_have_data", shared=[tf.reshape(flag, [1])])
+        return tf.reduce_all(flags.tensors[0])
 
 
 def barrier() -> Any:
@@ -109,7 +112,8 @@ def barrier() -> Any:
     communicator = world.communicator()
     if communicator.size == 1:
         return tf.group()
-    return tf.group(communicator.exchange("barrier", shared=[tf.zeros([0])]).serial)
+    with scopes.host():
+        return tf.group(communicator.exchange("barrier", shared=[tf.zeros([0])]).serial)
 
 
 def _tensor(what: str, value: Any) -> tf.Tensor:
@@ -127,7 +131,8 @@ def _is_variable(value: Any) -> bool:
 def _reduce(name: str, tensor: tf.Tensor, op: str) -> tf.Tensor:
     communicator = world.communicator()
     if op == "mean" and tensor.dtype.is_integer:
-        tensor = tf.cast(tensor, tf.float64)
+        with scopes.host():  # An NPU has no float64.
+            return _reduce(name, tf.cast(tensor, tf.float64), op)
     total = communicator.allreduce(name, tensor)
     return total / communicator.size if op == "mean" and communicator.size > 1 else total
 

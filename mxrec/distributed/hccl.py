@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import atexit
 from typing import Any, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.device import adapter
-from mxrec.backends.device.session import amend_config
+from mxrec.backends.device import adapter, system
 from mxrec.distributed.communicator import Received
 from mxrec.distributed.mpi import MpiCommunicator
 from mxrec.runtime import compat, scopes, tensors
@@ -28,15 +26,8 @@ class HcclCommunicator(MpiCommunicator):
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        config = tf.ConfigProto()
-        amend_config(config, self.size)
-        self._hccl = adapter.module("hccl.hccl_ops")
-        system = adapter.module("estimator.npu_ops")
-        with tf.Graph().as_default() as graph:
-            start, self._stop = system.initialize_system(), system.shutdown_system()
-        self._session = tf.Session(graph=graph, config=config)  # HCCL lives while this is open.
-        self._session.run(start)
-        atexit.register(self.close)
+        if compat.in_plain_graph():  # Other code uses MPI alone, and may need to stay eager.
+            system.start(self.size)
 
     def exchange(
         self,
@@ -49,8 +40,7 @@ class HcclCommunicator(MpiCommunicator):
     ) -> Received:
         sent = [*dealt, *shared]
         if sizes is None or not _are_rows(sent) or not compat.in_plain_graph():
-            with scopes.host():
-                return super().exchange(name, dealt=dealt, sizes=sizes, shared=shared, **options)
+            return super().exchange(name, dealt=dealt, sizes=sizes, shared=shared, **options)
 
         (rows,) = sent
         dim = rows.shape.as_list()[1]
@@ -63,13 +53,12 @@ class HcclCommunicator(MpiCommunicator):
             layout = [sizes, starts, incoming, tf.cumsum(incoming, exclusive=True)]
             in_elements = [vector * dim for vector in layout]
         with scopes.beside_rows(None):
-            arrived = self._hccl.all_to_all_v(tf.reshape(rows, [-1]), *in_elements)
+            arrived = self._hccl().all_to_all_v(tf.reshape(rows, [-1]), *in_elements)
             return Received([tf.reshape(arrived, [-1, dim])], incoming, announced.serial)
 
     def allreduce(self, name: str, tensor: tf.Tensor) -> tf.Tensor:
         if tensor.dtype.base_dtype not in _REDUCIBLE or not compat.in_plain_graph():
-            with scopes.host():
-                return super().allreduce(name, tensor)
+            return super().allreduce(name, tensor)
         shape = tensors.shape(tensor)
         with scopes.host():
             agreement = super().exchange(
@@ -80,15 +69,14 @@ class HcclCommunicator(MpiCommunicator):
             )
         with scopes.beside_rows(None), tf.control_dependencies([agreement.serial]):
             # HCCL takes no variable as it is. Gradients come joined, and need no more fusing.
-            total = self._hccl.allreduce(tf.reshape(tensor, [-1]), "sum", fusion=0)
+            total = self._hccl().allreduce(tf.reshape(tensor, [-1]), "sum", fusion=0)
             total = tf.reshape(tf.stop_gradient(total), shape)
         total.set_shape(tensor.shape)
         return total
 
-    def close(self) -> None:
-        atexit.unregister(self.close)
-        with self._session:
-            self._session.run(self._stop)
+    def _hccl(self) -> Any:
+        system.start(self.size)
+        return adapter.module("hccl.hccl_ops")
 
 
 def _are_rows(sent: Sequence[tf.Tensor]) -> bool:

@@ -40,4 +40,5 @@ def read_each(reader: Reader, ids: Any) -> Any:
     with reader.table.backend.host():
         ids = tensors.ids(f"{reader.table.about}ids", ids)
         flat_ids, shape = tensors.flat(ids), tensors.shape(ids)
-    return with_axes(reader.read(flat_ids), shape, ids.shape)
+    with reader.table.backend.beside_rows():
+        return with_axes(reader.read(flat_ids), shape, ids.shape)

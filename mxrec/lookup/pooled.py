@@ -98,9 +98,10 @@ def read_pooled(
             bags = bags.with_fallback(default_id)
         counts = None if bags.present is None else tf.cast(bags.present, tf.int64)
 
-    if combiner in _SUMS:
-        return bags.arrange(_sum(reader, bags, counts, combiner))
-    return bags.arrange(_reduce(reader, bags, counts, combiner, filled))
+    with table.backend.beside_rows():
+        if combiner in _SUMS:
+            return bags.arrange(_sum(reader, bags, counts, combiner))
+        return bags.arrange(_reduce(reader, bags, counts, combiner, filled))
 
 
 def _sum(reader: Reader, bags: Bags, counts: tf.Tensor | None, combiner: str) -> tf.Tensor:

@@ -7,16 +7,23 @@ import ipaddress
 import sys
 from typing import Any, Mapping
 
+import tensorflow.compat.v1 as tf
+
 from mxrec.runtime import checks, rank_table, text
 from mxrec.runtime.launcher import Layout
 
 CM_KEYS = ("cm_chief_ip", "cm_chief_port", "cm_chief_device", "cm_worker_ip", "cm_worker_size")
+_TABLE = 'rank table "{}" (RANK_TABLE_FILE)'
 _CM_MAXIMA = {"cm_chief_port": 65520, "cm_chief_device": 2**31 - 1, "cm_worker_size": 32768}
 
 
 def installed_adapter() -> str | None:
-    """The package name of Ascend's TensorFlow adapter, if there is one. It is not imported."""
-    for name in ("npu_bridge", "npu_device"):
+    """The package name of Ascend's TensorFlow adapter, if there is one. It is not imported.
+
+    CANN's plug-in may put both on the path, and each loads into its own TensorFlow only.
+    """
+    names = ["npu_bridge", "npu_device"]
+    for name in names if tf.__version__.startswith("1.") else reversed(names):
         if sys.modules.get(name) is not None or importlib.util.find_spec(name) is not None:
             return name
     return None
@@ -30,12 +37,62 @@ def environment(
 ) -> tuple[dict[str, str], list[str]]:
     """The variables to set, given those in `environ`, and warnings for the user."""
     if use_ranktable:
-        return _from_rank_table(layout, environ)
-    if cm_node_info is not None:
-        return _from_node_info(cm_node_info, layout, environ)
-    if installed_adapter() and "ASCEND_DEVICE_ID" not in environ:
-        return {"ASCEND_DEVICE_ID": str(layout.local_rank)}, []  # Or all ranks would take device 0.
-    return {}, []
+        variables, warnings = _from_rank_table(layout, environ)
+    elif cm_node_info is not None:
+        variables, warnings = _from_node_info(cm_node_info, layout, environ)
+    elif installed_adapter():
+        variables, warnings = _from_launcher(layout, environ)
+    else:
+        return {}, []
+    for name, value in variables.items():
+        if environ.get(name, "").strip() not in ("", value):
+            warnings.append(
+                f"the environment variable {name} was {environ[name]!r} and is now {value}, for "
+                f"rank {layout.rank} of {layout.size}; mxrec sets it for each rank, so unset it"
+            )
+    return variables, warnings
+
+
+def hccl_obstacle(ranks: int, environ: Mapping[str, str]) -> str | None:
+    """Why HCCL would not join exactly these ranks, and what to do. The adapter would not say."""
+    table, chief = environ.get("RANK_TABLE_FILE"), environ.get("CM_CHIEF_IP")
+    if table and chief:
+        return "HCCL takes RANK_TABLE_FILE or CM_CHIEF_IP, not both; unset one"
+    if table:
+        if environ.get("CM_WORKER_SIZE"):
+            return "the adapter ignores a rank table while CM_WORKER_SIZE is set; unset it"
+        listed = len(_devices(table))
+        if listed != ranks:
+            return f"HCCL would wait for the {listed} ranks of RANK_TABLE_FILE; list only {ranks}"
+    elif chief:
+        if environ.get("RANK_SIZE"):
+            return "the adapter ignores CM_CHIEF_IP while RANK_SIZE is set; unset RANK_SIZE"
+        for name in ("CM_CHIEF_PORT", "CM_CHIEF_DEVICE"):
+            if not environ.get(name):
+                return f"the adapter ignores CM_CHIEF_IP while {name} is unset; set it"
+        if text.as_integer(environ.get("CM_WORKER_SIZE")) != ranks:
+            return f"CM_WORKER_SIZE is not the number of ranks; set it to {ranks}"
+    else:
+        return "nothing tells HCCL of the other ranks; set RANK_TABLE_FILE or [mxrec.cm-node-info]"
+    return None
+
+
+def _from_launcher(layout: Layout, environ: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
+    """For a config that names no peers. A device that the environment has chosen stays."""
+    if layout.size > 1 and environ.get("RANK_TABLE_FILE"):
+        variables, warnings = _from_rank_table(layout, environ)
+    else:  # Or all ranks would take device 0.
+        variables, warnings = {"ASCEND_DEVICE_ID": str(layout.local_rank)}, []
+    if environ.get("ASCEND_DEVICE_ID") or environ.get("DEVICE_ID"):
+        del variables["ASCEND_DEVICE_ID"]
+    return variables, warnings
+
+
+def _devices(path: str) -> dict[int, int]:
+    try:
+        return rank_table.load(path)
+    except ValueError as error:
+        raise ValueError(f"{_TABLE.format(path)}: {error}") from None
 
 
 def _from_rank_table(
@@ -44,14 +101,12 @@ def _from_rank_table(
     path = environ.get("RANK_TABLE_FILE")
     if not path:
         problem = "use_ranktable is true, but the environment variable RANK_TABLE_FILE is unset"
-        if installed_adapter():
+        if not installed_adapter():
+            return {}, [f"{problem}; with no Ascend adapter, the launcher's ranks are used"]
+        if layout.size > 1:
             raise ValueError(f"{problem}; set it to the path of the job's rank table")
-        return {}, [f"{problem}; with no Ascend adapter installed, the launcher's ranks are used"]
-    where = f'rank table "{path}" (RANK_TABLE_FILE)'
-    try:
-        devices = rank_table.load(path)
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
+        return _from_launcher(layout, environ)[0], [f"{problem}; one rank can do without"]
+    where, devices = _TABLE.format(path), _devices(path)
     # Every rank looks for every rank, so that all of them stop and none waits for the others.
     for rank in range(layout.size):
         if rank not in devices:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Callable, Collection, Iterator, Mapping
 
-from mxrec.runtime import ascend, checks, text
+from mxrec.runtime import ascend, checks, npu_options, text
 
 _LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 _BACKENDS = ("auto", "native", "device")
+_SECTIONS = ("cm-node-info", "npu-options", "tables")
 # Rec SDK's switches between kernels, where we have only one.
 _IGNORED = ("use_fusion_op", "fusion_op_type", "use_lccl_all2all_op", "all2all_op_type")
 
@@ -30,6 +31,7 @@ class Config:
     # Checked by `ascend`, since the environment may override or complete it.
     cm_node_info: Mapping[str, Any] | None = None
     tables: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: MappingProxyType({}))
+    npu_options: Mapping[str, Any] = field(default_factory=lambda: MappingProxyType({}))
 
 
 def load(path: str, table_arguments: Collection[str]) -> tuple[Config, list[str]]:
@@ -52,12 +54,14 @@ def parse(
         warnings.extend(_unknown(name, key, keys) for key in section if key not in keys)
         return MappingProxyType({key: section[key] for key in section if key in keys})
 
-    given = known(
-        "mxrec", document.get("mxrec", {}), (*_CHECKS, "cm-node-info", "tables", *_IGNORED)
-    )
+    given = known("mxrec", document.get("mxrec", {}), (*_CHECKS, *_SECTIONS, *_IGNORED))
     values = {key: _CHECKS[key](f"[mxrec] {key}", given[key]) for key in given if key in _CHECKS}
     if "cm-node-info" in given:
         values["cm_node_info"] = known("mxrec.cm-node-info", given["cm-node-info"], ascend.CM_KEYS)
+    options = known("mxrec.npu-options", given.get("npu-options", {}), npu_options.FIELDS)
+    values["npu_options"] = MappingProxyType(
+        {key: npu_options.check(key, value) for key, value in options.items()}
+    )
     tables = {}
     for name, arguments in _tables(given.get("tables", {}), table_arguments):
         if name in tables:

@@ -14,8 +14,6 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.runtime import checks, scopes
 
-HOST = scopes.HOST
-
 
 def _load() -> tuple[Any, Any]:
     found = importlib.util.find_spec("mxrec._core")

@@ -1,6 +1,7 @@
 import pytest
 import tensorflow.compat.v1 as tf
 
+import mxrec
 from tests.device import stand_in
 
 
@@ -12,9 +13,16 @@ def device_sess(start, graph):
 
 
 @pytest.fixture
-def ascend(start, monkeypatch, tmp_path):
-    """A runtime that builds its graphs for Ascend, with the stand-in adapter and no CANN."""
+def npu(monkeypatch, tmp_path):
+    """The stand-in adapter, installed but not imported, with no CANN."""
     monkeypatch.setenv("ASCEND_OPP_PATH", str(tmp_path))
-    with stand_in.installed() as adapter:
-        start()
-        yield adapter
+    with stand_in.installed() as npu:
+        yield npu
+        mxrec.shutdown()
+
+
+@pytest.fixture
+def ascend(npu, start):
+    """A runtime that builds its graphs for the stand-in."""
+    start()
+    return npu

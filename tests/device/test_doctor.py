@@ -10,7 +10,6 @@ from mxrec import doctor
 from mxrec.backends.device import placement
 from mxrec.optimizers import rules
 from mxrec.runtime import native, state
-from tests.device import stand_in
 from tests.environment import newest_only
 
 CHECKS = ["first values", "training", "evaluation", "save and load", "dense weights"]
@@ -45,17 +44,25 @@ def test_wrong_arithmetic_on_the_device_fails(capsys, monkeypatch):
     assert "FAIL" in report["training"]
 
 
-def test_on_ascend_an_op_that_cann_lacks_fails(capsys, monkeypatch, tmp_path):
+def test_on_ascend_an_op_that_cann_lacks_fails(capsys, npu, tmp_path):
     path = tmp_path / "built-in/framework/tensorflow/npu_supported_ops.json"
     path.parent.mkdir(parents=True)
     path.write_text(json.dumps({name: {} for name in placement.EXPECTED_OPS - {"IsFinite"}}))
-    monkeypatch.setenv("ASCEND_OPP_PATH", str(tmp_path))
-    with stand_in.installed():
-        status, report = examine(capsys)
+    status, report = examine(capsys)
     assert status == 1
     assert report["back end"] == "device"
     assert all("pass" in report[name] and "native back end" in report[name] for name in CHECKS)
     assert report["placement"] == f"FAIL on rank 0: 2 breaches, with the ops of {path}"
+
+
+def test_on_ascend_only_the_configured_back_end_meets_the_npu(capsys, npu, tmp_path, backend):
+    options = 'npu-options = {precision_mode = "force_fp32"}'
+    (tmp_path / "job.toml").write_text(f'[mxrec]\nbackend = "{backend}"\n{options}')
+    status, report = examine(capsys, tmp_path / "job.toml")
+    assert status == 0, report
+    assert len({op.graph for op in npu.ran}) == 1
+    assert any(op.type == "ResourceGather" for op in npu.ran) == (backend == "device")
+    assert npu.start_options["precision_mode"] == b"force_fp32"
 
 
 @pytest.mark.parametrize("text, cause", [(None, "job.toml"), ('device = "/GPU:99"', "GPU:99")])

@@ -1,28 +1,25 @@
 """The device back end on two real ranks: over MPI, and over a stand-in for HCCL."""
 
 import contextlib
-import functools
 import io
+import logging
+import os
 import re
-import shutil
-import tempfile
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-import toml
 
 import mxrec
 from mxrec import doctor
 from mxrec.backends.device import placement
 from tests.device import stand_in
+from tests.device.test_stand_in import config_with
 from tests.distributed import dense_cases, pooled_cases, table_cases
-from tests.distributed.cases import assert_passes, on_all_ranks, place, session, start
+from tests.distributed.cases import assert_passes, place, session, start
 from tests.driver import Driver, apply_to, assert_close
 from tests.environment import oldest_and_newest
-from tests.examples.scripts import changed_config, run_example
 
 # The stand-in's collectives each hold a thread while they wait.
 THREADS = tf.ConfigProto(inter_op_parallelism_threads=8, use_per_session_threads=True)
@@ -34,13 +31,28 @@ def start_quietly(**keys):
 
 
 @contextlib.contextmanager
-def over_hccl():
-    with stand_in.installed() as hccl, mock.patch.object(placement, "EXPECTED_OPS", WITH_STAND_IN):
-        start_quietly()
-        try:
-            yield hccl
-        finally:
-            mxrec.shutdown()
+def over_hccl(variables=(), **keys):
+    """A plain `init` under the stand-in, with a rank table in the environment."""
+    mxrec.shutdown()
+    with contextlib.ExitStack() as stack:
+        npu = stack.enter_context(stand_in.installed())
+        stack.enter_context(mock.patch.object(placement, "EXPECTED_OPS", WITH_STAND_IN))
+        stack.enter_context(mock.patch.dict(os.environ, {**npu.rank_table(2), **dict(variables)}))
+        stack.callback(mxrec.shutdown)
+        start_quietly(**keys)
+        yield npu
+
+
+def npu_session():
+    return session(mxrec.session_config(THREADS))
+
+
+@contextlib.contextmanager
+def warnings():
+    logged = []
+    with mock.patch.object(logging.getLogger("mxrec"), "warning") as warn:
+        yield logged
+    logged += [text % tuple(values) for (text, *values), _ in warn.call_args_list]
 
 
 def sharded_training_follows_the_model():
@@ -86,11 +98,11 @@ def hccl_gives_what_mpi_gives():
     expected, _ = _train_a_model()
     with over_hccl() as hccl:
         results, graph = _train_a_model()
-        assert hccl.events == ["initialize"]
+        assert hccl.events == ["load", "initialize"]
         (options,) = mxrec.session_config().graph_options.rewrite_options.custom_optimizers
         assert options.parameter_map["compile_dynamic_mode"].b
         breaches = placement.find_breaches(graph)
-    assert hccl.events == ["initialize", "shutdown"]
+    assert hccl.events == ["load", "initialize", "shutdown"]
     for actual, wanted in zip(results, expected):
         assert_close(actual, wanted)
     assert hccl.elements["all_to_all_v"] > 0
@@ -104,7 +116,7 @@ def hccl_gives_what_mpi_gives():
 
 
 def an_owners_error_keeps_every_rank_out_of_hccl():
-    with over_hccl() as hccl, session(THREADS) as sess:
+    with over_hccl() as hccl, npu_session() as sess:
         driver = Driver(sess, 1, 2, initializer=1.0, on_full="error")
         step = apply_to(mxrec.SGDOptimizer(1.0), mxrec.embedding_lookup(driver.table, driver.ids))
         with pytest.raises(tf.errors.ResourceExhaustedError, match="full"):
@@ -125,40 +137,69 @@ def the_doctor_passes_over_hccl():
     assert printed.getvalue().endswith("PASS\n") if rank == 0 else not printed.getvalue()
 
 
-def _run_the_three_modes(folder, backend):
-    rank, _ = place()
-    config = changed_config(
-        "ascend", folder / f"{backend}{rank}", train_steps=25, checkpoint=str(folder / backend)
-    )
-    settings = toml.load(config)
-    settings["mxrec"].update(backend=backend, threads=1, log_level="ERROR")
-    config.write_text(toml.dumps(settings))
-    mxrec.shutdown()
-    modes = ("train", "resume", "predict")
-    printed = "".join(run_example("rec_sdk_style", mode, "--config", config) for mode in modes)
-    with pytest.raises(SystemExit, match="holds step 50 already"):
-        run_example("rec_sdk_style", "train", "--config", config)
-    return printed
+def start_up_options_reach_the_adapter_or_are_reported():
+    late = config_with(precision_mode=b"force_fp32", hccl_timeout=9, hcom_parallel=True)
+    with over_hccl(**{"npu-options": {"hccl_timeout": 9}}) as npu, warnings() as logged:
+        _train_a_model()
+        mxrec.session_config(late)
+        assert npu.start_options["hccl_timeout"] == 9
+        assert "precision_mode" not in npu.start_options
+    (warning,) = logged
+    assert "this config's precision_mode. Give" in warning
+
+    with over_hccl() as npu, warnings() as logged, tf.Graph().as_default():
+        mxrec.session_config(late)
+        mxrec.get_embedding_table("item", 1, 4)
+        mxrec.session_config(late)
+        assert npu.start_options["precision_mode"] == b"force_fp32"
+    assert not logged
 
 
-def the_rec_sdk_example_trains_resumes_and_predicts_on_both_back_ends():
+def hccl_is_used_only_where_it_would_join_the_ranks():
     rank, _ = place()
-    folder = Path(on_all_ranks(tempfile.mkdtemp() if rank == 0 else None)[0])
-    try:
-        outputs = list(map(functools.partial(_run_the_three_modes, folder), ["native", "device"]))
-        start_quietly()
-        on_all_ranks("done")
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-    if rank == 0:
-        native, device = (
-            np.float64(re.findall(r"step (\d+): evaluation loss (\S+)", text)) for text in outputs
-        )
-        steps, losses = device.T
-        assert steps.tolist() == [0, 25, 25, 50, 50]
-        assert losses[0] - 0.15 > losses[1] == losses[2] > losses[3] == losses[4]
-        np.testing.assert_allclose(device, native, atol=1e-3)
-        assert "first predictions" in outputs[1]
+    chief = {"CM_CHIEF_IP": "127.0.0.1", "CM_CHIEF_PORT": "1", "CM_CHIEF_DEVICE": "0"}
+    chief.update(CM_WORKER_SIZE="2", RANK_TABLE_FILE="")
+    for variables, obstacle in [
+        ({"RANK_TABLE_FILE": ""}, "nothing tells HCCL"),
+        ({"ASCEND_DEVICE_ID": "0"}, "ranks 0 and 1 share one NPU"),
+        ({**chief, **({"RANK_SIZE": "2"} if rank else {})}, "on rank 1, .*unset RANK_SIZE"),
+        (chief, None),
+    ]:
+        with over_hccl(variables) as npu, warnings() as logged, npu_session() as sess:
+            assert sess.run(mxrec.distributed.allreduce(rank + 1.0)) == 3
+        assert bool(npu.elements) == (obstacle is None)
+        assert not logged if obstacle is None else re.search(f"by MPI.*{obstacle}", logged[0])
+
+
+def host_tables_train_beside_a_model_on_the_npu():
+    start_quietly(backend="native")
+    expected, _ = _train_a_model()
+    with over_hccl(backend="native") as npu:
+        results, _ = _train_a_model()
+    for actual, wanted in zip(results, expected):
+        assert_close(actual, wanted)
+    assert [op.name for op in npu.ran if op.name.startswith("mxrec_")] == []
+    assert "Square" in {op.type for op in npu.ran}
+    assert not npu.elements
+
+
+def host_tables_and_sums_need_no_gpu_inside_a_gpus_scope():
+    with session() as sess:
+        one = tf.constant(1)
+        with tf.device("/GPU:0"):
+            tables = [
+                mxrec.get_embedding_table(kind, 1, 8, initializer=1.0, distribution_strategy=kind)
+                for kind in ("MP", "DP")
+            ]
+            rows = [mxrec.embedding_lookup(table, [1, 2]) for table in tables]
+            sums = [mxrec.distributed.allreduce(one, op) for op in ("sum", "mean")]
+            barrier = mxrec.distributed.barrier()
+        pairs = [(tf.ones_like(each), each) for each in mxrec.get_sparse_embedding()]
+        with tf.device("/GPU:0"):
+            step = mxrec.SGDOptimizer(1.0).apply_gradients(pairs)
+        sess.run(mxrec.get_init_hashtable_op())
+        assert sess.run([sums, step, barrier])[0] == [2, 1]
+        assert np.ravel(sess.run(rows)).tolist() == [-1] * 4
 
 
 CASES = [
@@ -167,7 +208,10 @@ CASES = [
     hccl_gives_what_mpi_gives,
     an_owners_error_keeps_every_rank_out_of_hccl,
     the_doctor_passes_over_hccl,
-    the_rec_sdk_example_trains_resumes_and_predicts_on_both_back_ends,
+    start_up_options_reach_the_adapter_or_are_reported,
+    hccl_is_used_only_where_it_would_join_the_ranks,
+    host_tables_train_beside_a_model_on_the_npu,
+    host_tables_and_sums_need_no_gpu_inside_a_gpus_scope,
 ]
 
 

@@ -4,6 +4,7 @@ import os
 import pytest
 
 import mxrec
+from mxrec.runtime import ascend
 from tests.runtime.samples import ENTRIES, NODE_INFO, USE_TABLE, VERSION_1, VERSION_2
 
 pytestmark = pytest.mark.usefixtures("rank_three_of_four")
@@ -22,13 +23,81 @@ def table_file(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("table", [VERSION_1, VERSION_2])
-def test_a_rank_table_gives_the_device(init_with, table_file, monkeypatch, table, encoding):
+def test_a_rank_table_gives_the_device(
+    init_with, table_file, monkeypatch, warnings_logged, table, encoding
+):
     monkeypatch.setenv("ASCEND_DEVICE_ID", "0")
     table_file.write_bytes(json.dumps(table, indent=1).replace("\n", "\r\n").encode(encoding))
     init_with(USE_TABLE + NODE_INFO)
     assert ascend_variables() == {"RANK_ID": "3", "RANK_SIZE": "4", "ASCEND_DEVICE_ID": "7"}
+    (warning,) = warnings_logged
+    assert "ASCEND_DEVICE_ID was '0' and is now 7" in warning
     mxrec.shutdown()
     assert ascend_variables() == {"ASCEND_DEVICE_ID": "0"}
+
+
+def test_only_variables_that_disagree_are_reported(
+    init_with, table_file, monkeypatch, warnings_logged
+):
+    table_file.write_text(json.dumps(VERSION_2))
+    for name, value in {"RANK_ID": "0", "RANK_SIZE": "4", "ASCEND_DEVICE_ID": "7"}.items():
+        monkeypatch.setenv(name, value)
+    init_with(USE_TABLE)
+    (warning,) = warnings_logged
+    assert "RANK_ID was '0' and is now 3" in warning
+
+
+def test_a_plain_init_takes_the_rank_table_of_the_environment(adapter, table_file):
+    table_file.write_text(json.dumps(VERSION_2))
+    mxrec.init()
+    assert ascend_variables() == {"RANK_ID": "3", "RANK_SIZE": "4", "ASCEND_DEVICE_ID": "7"}
+    assert ascend.hccl_obstacle(4, os.environ) is None
+    assert "wait for the 4 ranks" in ascend.hccl_obstacle(2, os.environ)
+
+
+@pytest.mark.parametrize("name", ["ASCEND_DEVICE_ID", "DEVICE_ID"])
+def test_a_plain_init_keeps_a_chosen_device(adapter, monkeypatch, name):
+    monkeypatch.setenv(name, "5")
+    before = dict(os.environ)
+    mxrec.init()
+    assert dict(os.environ) == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "advice"),
+    [
+        ({"RANK_TABLE_FILE": "ranks.json"}, "not both"),
+        ({"RANK_TABLE_FILE": "ranks.json", "CM_CHIEF_IP": ""}, "while CM_WORKER_SIZE is set"),
+        ({"RANK_SIZE": "4"}, "unset RANK_SIZE"),
+        ({"CM_CHIEF_PORT": ""}, "CM_CHIEF_PORT is unset"),
+        ({"CM_WORKER_SIZE": "8"}, "set it to 4"),
+        ({"CM_CHIEF_IP": ""}, "nothing tells HCCL"),
+    ],
+)
+def test_variables_that_would_leave_hccl_alone_are_found(init_with, changes, advice):
+    init_with(NODE_INFO)
+    assert ascend.hccl_obstacle(4, os.environ) is None
+    assert advice in ascend.hccl_obstacle(4, {**os.environ, **changes})
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('op_execute_timeout = "2000"', "an integer"),
+        ("precision_mode = 1", "a string"),
+        ("use_off_line = 0", "true or false"),
+    ],
+)
+def test_an_npu_option_of_a_type_that_the_adapter_would_misread_is_refused(
+    init_with, line, message
+):
+    with pytest.raises(ValueError, match=f"job.toml.*{line.split()[0]} must be {message}"):
+        init_with(f"[mxrec.npu-options]\n{line}")
+
+
+def test_a_misspelled_npu_option_is_reported(init_with, warnings_logged):
+    assert not init_with('[mxrec.npu-options]\nprecison_mode = "force_fp32"').config.npu_options
+    assert "nearest known key is 'precision_mode'" in warnings_logged[0]
 
 
 @pytest.mark.parametrize(
@@ -66,6 +135,13 @@ def test_a_missing_rank_table_is_one_warning_on_a_laptop(init_with, caplog):
 def test_a_missing_rank_table_is_an_error_with_the_adapter(init_with, adapter):
     with pytest.raises(ValueError, match="RANK_TABLE_FILE is unset"):
         init_with(USE_TABLE)
+
+
+def test_one_rank_needs_no_rank_table(init_with, adapter, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("OMPI_COMM_WORLD")]:
+        monkeypatch.delenv(name)
+    assert init_with(USE_TABLE).backend == "device"
+    assert ascend_variables() == {"ASCEND_DEVICE_ID": "0"}
 
 
 def test_with_neither_table_nor_node_info_the_device_is_the_local_rank(init_with, adapter):

@@ -43,6 +43,9 @@ def test_any_value_for_any_key(init_with):
     top = "log_level use_ranktable backend device threads seed timeout_secs tables cm-node-info"
     templates = [f"[mxrec]\n{key} = @" for key in top.split()]
     templates += [f"[mxrec.tables.t]\n{key} = @" for key in CONFIGURABLE]
+    options = "use_off_line hccl_timeout precision_mode"
+    templates += ["[mxrec]\nnpu-options = @"]
+    templates += [f"[mxrec.npu-options]\n{key} = @" for key in options.split()]
     templates += [NODE_INFO.replace(v, "@") for v in ('"192.0.2.1"', "6000")]
     outcomes = {
         starts(init_with, t.replace("@", value)) for t in templates for value in TOML_VALUES

@@ -1,3 +1,1 @@
 """The device back end: the C++ index on the host, and rows in TensorFlow variables on a device."""
-
-from mxrec.runtime import scopes  # noqa: F401

@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.backends.interface import ShardSpec
 from mxrec.runtime import compat, scopes
-from mxrec.runtime.native import ops, text_input
+from mxrec.runtime.native import core, ops, text_input
 
 # The handles of all matrices. A meta graph leaves out a collection whose key is no string.
 ROW_VARIABLES = ("mxrec", "row variables")
@@ -28,8 +28,14 @@ class Site:
 
     @property
     def in_host_memory(self) -> bool:
+        if self.on_ascend:
+            return False
         kind = tf.DeviceSpec.from_string(self.device or "").device_type
-        return not self.on_ascend and kind in (None, "CPU")
+        if kind is not None:
+            return kind == "CPU"
+        # TensorFlow prefers any accelerator to the CPU, but never chooses XLA's devices.
+        visible = tf.config.experimental.get_visible_devices()
+        return all(each.device_type.startswith(("CPU", "XLA_")) for each in visible)
 
 
 class Matrix:
@@ -53,12 +59,14 @@ class Matrix:
 
     def gather(self, slots: Any) -> tf.Tensor:
         with self._access():
-            return tf.raw_ops.ResourceGather(resource=self._handle, indices=slots, dtype=tf.float32)
+            return tf.raw_ops.ResourceGather(
+                resource=self._handle, indices=self._indices(slots), dtype=tf.float32
+            )
 
     def scatter(self, slots: Any, rows: Any) -> tf.Operation:
         with self._access():
             return tf.raw_ops.ResourceScatterUpdate(
-                resource=self._handle, indices=slots, updates=rows
+                resource=self._handle, indices=self._indices(slots), updates=rows
             )
 
     def allocate(self) -> tf.Operation:
@@ -75,6 +83,10 @@ class Matrix:
             with tf.control_dependencies([self._assign_zeros(granted)]):
                 made = tf.identity(missing)
             return tf.raw_ops.Merge(inputs=[made, present]).output.op
+
+    def _indices(self, slots: Any) -> Any:
+        """A GPU's scatter multiplies a slot by the width in the slot's own type."""
+        return tf.cast(slots, tf.int64) if self._shape[0] * self.width >= 2**31 else slots
 
     def _access(self) -> ContextManager[None]:
         if self._site.on_ascend and not compat.in_plain_graph():
@@ -98,7 +110,8 @@ class Matrices:
 
     def __init__(self, spec: ShardSpec, site: Site) -> None:
         self.rows = Matrix(spec, "rows", spec.dim, site)
-        self._vectors = [Matrix(spec, f"state_{n}", spec.dim, site) for n in range(2)]
+        vectors = range(core.most_state_vectors())
+        self._vectors = [Matrix(spec, f"state_{n}", spec.dim, site) for n in vectors]
         self._scalar = Matrix(spec, "state_scalar", 1, site)
         self.state = [*self._vectors, self._scalar]
         self.allocations = {matrix: matrix.allocate() for matrix in self.state}

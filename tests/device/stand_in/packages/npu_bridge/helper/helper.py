@@ -1,0 +1,3 @@
+from tests.device.stand_in import npu
+
+npu.current.load()

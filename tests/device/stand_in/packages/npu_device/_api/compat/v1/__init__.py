@@ -1,0 +1,1 @@
+from npu_device.compat import utils  # noqa: F401
