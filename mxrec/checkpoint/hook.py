@@ -160,7 +160,7 @@ class CheckpointHook(tf.train.SessionRunHook):
         prefix = self._prefix(step)
         if lockstep.on_first("hook: finding variables", lambda: os.path.exists(f"{prefix}.index")):
             restore_variables = functools.partial(self._dense_saver.restore, session)
-            self._pairs.restore(session, lambda: (prefix, None), restore_variables)
+            self._pairs.restore(session, lambda: (prefix, self._pairs.matching), restore_variables)
         elif found == step:
             self._pairs.load_tables(session, self._path, step)
         else:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import logging
 import os
-from typing import Any, Callable, Collection, Mapping, Sequence
+from typing import Any, Callable, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -16,18 +16,16 @@ from mxrec.backends.contents import Contents
 from mxrec.checkpoint import opening, prefixes, progress, restoring, sharing, signals
 from mxrec.checkpoint.folder import Folder
 from mxrec.checkpoint.manifest import Manifest, Save
+from mxrec.checkpoint.matching import Matching
 from mxrec.checkpoint.merging import needed_pieces
 from mxrec.checkpoint.opening import Opened, Place
 from mxrec.checkpoint.reading import verify_files
 from mxrec.distributed import lockstep, world
 from mxrec.runtime import checks
 from mxrec.table.shards import initialized_contents, shard_of
-from mxrec.table.spec import check_name
 from mxrec.table.table import StaticEmbTable, parts_of
 
 _LOG = logging.getLogger("mxrec")
-
-_ADVICE = '; to start it empty, pass missing="empty", and if it had another name, pass rename'
 
 # What a checkpoint of variables alone has.
 _NO_TABLES = Manifest(Save(0, ""), {})
@@ -37,50 +35,10 @@ _loaded: dict[int, tuple[str, int]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
-class Matching:
-    """Which stored table each live one gets.
-
-    Attributes:
-      rename: from a table's name to the stored one.
-      missing: `"empty"` if any table may be absent, and otherwise `"error"`.
-    """
-
-    missing: str = "error"
-    rename: Mapping[str, str] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def checked(cls, missing: Any, rename: Any) -> Matching:
-        if rename is not None and not isinstance(rename, Mapping):
-            raise checks.refuse("rename", "a dict from a table's name to the stored one", rename)
-        names = {check_name(new): check_name(old) for new, old in (rename or {}).items()}
-        return cls(checks.choice("missing", missing, ("error", "empty")), names)
-
-    def check_names(self, names: Collection[str]) -> None:
-        for name in self.rename.keys() - set(names):
-            known = ", ".join(f'"{other}"' for other in names)
-            raise ValueError(
-                f'rename has the key "{name}", but the tables are {known}; it maps a table\'s '
-                "present name to the stored one"
-            )
-
-    def for_older(self, stored: Collection[str], live: Collection[str]) -> Matching:
-        """For a saver that also meets checkpoints from after the change, with the new names."""
-        for new, old in self.rename.items():
-            if new in stored and old in stored and old not in live and lockstep.is_first():
-                _LOG.warning(
-                    '%sthe checkpoint has it under this name too, so it is not given "%s"; to '
-                    "insist, pass rename to Saver.restore or to EmbeddingTableSaver.load",
-                    *(checks.about(new), old),
-                )
-        return Matching(self.missing, {n: o for n, o in self.rename.items() if n not in stored})
-
-
-@dataclasses.dataclass(frozen=True)
 class Loading:
     """What a load was asked to do.
 
     Attributes:
-      standing: whether `matching` is a saver's own, and so is for older checkpoints only.
       keep_state: false leaves the optimizer's state and step behind.
       resuming: false for a warm start, which makes neither a base for deltas nor a rollback.
       once_checked: called on all ranks after the checks, and before any table changes.
@@ -91,7 +49,6 @@ class Loading:
     path: Any
     step: int | None = None
     matching: Matching = dataclasses.field(default_factory=Matching)
-    standing: bool = False
     keep_state: bool = True
     resuming: bool = True
     once_checked: Callable[[], Any] = lambda: None
@@ -138,10 +95,10 @@ class Loading:
 
         def check() -> None:
             stored = _shared_manifest(folder, this)
-            matching = self.matching
-            if self.standing:
-                matching = matching.for_older(stored.tables, [table.name for table in self.tables])
-            readers.extend(_Reader(folder, stored, table, matching) for table in self.tables)
+            names = [table.name for table in self.tables]
+            for table in self.tables:
+                name = self.matching.stored_name(table.name, folder, stored, names)
+                readers.append(_Reader(folder, stored, table, name))
             for reader in readers:
                 reader.check(self.keep_state)
 
@@ -233,17 +190,14 @@ class _Reader:
     """Loads this rank's shard of one table. Making one does the checks that read no array."""
 
     def __init__(
-        self, folder: Folder, stored: Manifest, table: StaticEmbTable, matching: Matching
+        self, folder: Folder, stored: Manifest, table: StaticEmbTable, name: str | None
     ) -> None:
+        """`name` is that of the stored table, or None for a table that starts anew."""
         self.name, self._table, parts = table.name, table, parts_of(table)
         self._source = folder.describe(stored.save.step)
-        name = matching.rename.get(table.name, table.name)
         # A delta finds its base by the table's name.
         self._base = stored.save.base_name() if name == table.name else ""
-        self._chain = []
-        if name in stored.tables or name != table.name or matching.missing == "error":
-            folder.table(stored, name, _ADVICE if name == table.name else "")
-            self._chain = [link.shards for link in folder.chain(stored, name)]
+        self._chain = [link.shards for link in folder.chain(stored, name)] if name else []
         restoring.check_dimension(parts, self._chain, self._source)
         shards: list[Any] = needed_pieces(self._chain, *shard_of(parts))
         self._files = [file for shard in shards for file in shard.arrays.values()]
@@ -262,6 +216,6 @@ class _Reader:
 
     def restore(self, contents: Contents, resuming: bool) -> None:
         action, total = f"loading {self.name}", self._restoration.row_count
-        base = self._base if resuming and self._chain else ""
+        base = self._base if resuming else ""
         with progress.bar(action, total, lockstep.is_first(), unit=" rows") as advance:
             self._restoration.apply(contents, base, advance)

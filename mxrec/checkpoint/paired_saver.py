@@ -10,7 +10,7 @@ from typing import Any, Callable, Mapping, Sequence
 import tensorflow.compat.v1 as tf
 
 from mxrec.checkpoint import files, prefixes
-from mxrec.checkpoint.loading import Matching
+from mxrec.checkpoint.matching import Matching
 from mxrec.checkpoint.pairing import Variables, check_restorable
 from mxrec.checkpoint.pairs import Pairs
 from mxrec.runtime import checks, compat
@@ -62,6 +62,7 @@ class Saver(tf.train.Saver):
         self._needs_filler = var_list is None and "saver_def" not in arguments
         if var_list is not None and not var_list:
             var_list = self._fill()
+        self._pairs.initialize_with_variables(tf.get_default_graph())
         super().__init__(var_list, **arguments)
 
     def build(self) -> None:
@@ -157,11 +158,11 @@ class Saver(tf.train.Saver):
             raise checks.refuse("sess", "a session", sess)
         plain_restore = super().restore
 
-        def describe() -> tuple[str, Matching | None]:
-            own = None
-            if missing is not None or rename is not None:
-                own = Matching.checked(missing or self._pairs.matching.missing, rename)
-            return check_restorable("save_path", save_path), own
+        def describe() -> tuple[str, Matching]:
+            own = self._pairs.matching
+            chosen = own.missing if missing is None else missing
+            matching = Matching.checked(chosen, rename, own.formerly)
+            return check_restorable("save_path", save_path), matching
 
         def restore_variables(prefix: str) -> None:
             if self._filler is None:

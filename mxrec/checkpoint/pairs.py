@@ -7,15 +7,17 @@ from typing import Any, Callable, Sequence
 
 import tensorflow.compat.v1 as tf
 
+from mxrec.backends.device import adapter
 from mxrec.checkpoint import manifest, prefixes, sharing, signals, turns
 from mxrec.checkpoint.folder import check_step
-from mxrec.checkpoint.loading import Loading, Matching
+from mxrec.checkpoint.loading import Loading
+from mxrec.checkpoint.matching import Matching
 from mxrec.checkpoint.pairing import Variables
 from mxrec.checkpoint.saver import agree, check_tables
 from mxrec.checkpoint.saving import Saving
-from mxrec.runtime import checks
+from mxrec.runtime import checks, compat
 from mxrec.table.registry import get_existing_tables
-from mxrec.table.table import StaticEmbTable
+from mxrec.table.table import StaticEmbTable, parts_of
 
 
 class Pairs:
@@ -27,13 +29,26 @@ class Pairs:
         self._given = None if emb_tables is None else check_tables(emb_tables)
         self._full_every = checks.integer("full_every", full_every, 1, manifest.MOST_STEP)
         self._evict = checks.boolean("evict", evict)
-        self.matching = Matching.checked(missing, rename)
+        self.matching = Matching.checked(missing, formerly=rename)
         self.saves = 0  # Since the last restore.
 
     def tables(self, graph: tf.Graph) -> Sequence[StaticEmbTable]:
         with graph.as_default():
             found = self._given or get_existing_tables()
         return check_tables(found) if found else []
+
+    def initialize_with_variables(self, graph: tf.Graph) -> None:
+        """A monitored session runs TensorFlow's table initializers after a restore too.
+
+        On Ascend a table that holds rows refuses that. So there its init op moves to those that
+        are run only where nothing is restored.
+        """
+        listed = graph.get_collection_ref(tf.GraphKeys.TABLE_INITIALIZERS)
+        for table in self.tables(graph) if adapter.in_use() else ():
+            initializer = parts_of(table).store.initializer
+            if initializer in listed:
+                listed.remove(initializer)
+                compat.initialize_with_variables(initializer)
 
     def save(
         self, sess: tf.Session, describe: Callable[[], tuple[int, Variables]], **options: Any
@@ -68,22 +83,21 @@ class Pairs:
     def restore(
         self,
         sess: tf.Session,
-        describe: Callable[[], tuple[str, Matching | None]],
+        describe: Callable[[], tuple[str, Matching]],
         restore_variables: Callable[[str], Any],
     ) -> None:
-        """`describe` checks the caller's arguments, and gives the prefix and any own matching."""
+        """`describe` checks the caller's arguments, and gives the prefix and the matching."""
         tables, described = self.tables(sess.graph), []
 
         def arguments() -> dict[str, Any]:
             described.append(describe())
-            prefix, own = described[0]
-            matching = own or self.matching
+            prefix, matching = described[0]
             matching.check_names([table.name for table in tables])
             return {"the checkpoint": os.path.basename(prefix), **vars(matching)}
 
         with turns.turn(saving=False):
             agree("load", tables, sess, arguments)
-            prefix, own = described[0]
+            prefix, matching = described[0]
             checksum = signals.on_first("load: finding the variables", lambda: _checksum(prefix))
 
             def restore() -> None:
@@ -97,10 +111,7 @@ class Pairs:
                 signals.together("load: restoring variables", restore)
 
             if tables:
-                matching = own or self.matching
-                Loading(
-                    tables, sess, prefix, None, matching, own is None, once_checked=everywhere
-                ).run()
+                Loading(tables, sess, prefix, None, matching, once_checked=everywhere).run()
             else:
                 everywhere()
             self.saves = 0
@@ -108,7 +119,7 @@ class Pairs:
     def load_tables(self, sess: tf.Session, path: str, step: int) -> None:
         """Only the tables of a step, for a session that has its variables already."""
         with turns.turn(saving=False):
-            Loading(self.tables(sess.graph), sess, path, step, self.matching, standing=True).run()
+            Loading(self.tables(sess.graph), sess, path, step, self.matching).run()
 
 
 def _checksum(prefix: str) -> str:

@@ -11,7 +11,8 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.checkpoint import evicting, manifest, signals, turns
 from mxrec.checkpoint.folder import Folder, check_step
-from mxrec.checkpoint.loading import Loading, Matching
+from mxrec.checkpoint.loading import Loading
+from mxrec.checkpoint.matching import Matching
 from mxrec.checkpoint.opening import Place
 from mxrec.checkpoint.saving import Saving
 from mxrec.runtime import checks

@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 from tensorflow.python.client import session
 from tensorflow.python.framework import errors_impl, ops
+from tensorflow.python.ops import resources
 
 # The base class of variables, and the `where` that broadcasts, under names that 1.15 has too.
 Variable = tf2.Variable
@@ -86,6 +87,11 @@ def all_saveables() -> list[Any]:
 def set_saved_variables(saver: tf.train.Saver, var_list: Any) -> None:
     """Gives a saver that is not built yet its `var_list`."""
     saver._var_list = var_list
+
+
+def initialize_with_variables(initializer: tf.Operation) -> None:
+    """Has a monitored session run an op whenever it initializes the global variables."""
+    resources.register_resource(initializer, initializer, tf.constant(True))
 
 
 class IdleSession(session.SessionInterface):

@@ -25,6 +25,10 @@ _RUN_BYTES = 2**28
 _ALIGNMENT = 64
 
 
+def variable_names(table_name: str) -> tuple[str, str]:
+    return f"mxrec_{table_name}/ids", f"mxrec_{table_name}/rows"
+
+
 class FrozenTable:
     """The variables of one table, as `arrange` fills them.
 
@@ -35,8 +39,9 @@ class FrozenTable:
     def __init__(self, table: TableParts, make: Callable[[tf.DType, list[Any], str], Any]) -> None:
         """`make(dtype, shape, name)` gives a variable, whose first axis has no fixed length."""
         self._max_norm = table.spec.max_norm
-        self.ids = make(tf.int64, [None], f"mxrec_{table.spec.name}/ids")
-        self.rows = make(tf.float32, [None, table.spec.dimension], f"mxrec_{table.spec.name}/rows")
+        of_ids, of_rows = variable_names(table.spec.name)
+        self.ids = make(tf.int64, [None], of_ids)
+        self.rows = make(tf.float32, [None, table.spec.dimension], of_rows)
 
     def read(self, read: Read) -> tf.Tensor:
         """What `Reader.read` gives when it is not training."""
@@ -59,10 +64,14 @@ class FrozenTable:
         return tf.unsorted_segment_sum(rows, bags, tf.size(read.splits) - 1)
 
 
-def fed_variable(dtype: tf.DType, shape: Any, name: str, use_resource: bool = True) -> Any:
+def fed_variable(
+    dtype: tf.DType, shape: Any, name: str, use_resource: bool = True, **options: Any
+) -> Any:
     """A variable of a session's graph, for `fill` to give its value."""
     value = tf.placeholder(dtype, shape, f"{name}_value")
-    return tf.Variable(value, False, name=name, use_resource=use_resource, shape=value.shape)
+    return tf.Variable(
+        value, False, name=name, use_resource=use_resource, shape=value.shape, **options
+    )
 
 
 def fill(sess: tf.Session, values: Iterable[tuple[Any, np.ndarray]]) -> None:

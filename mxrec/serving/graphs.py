@@ -7,12 +7,15 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence
 import tensorflow.compat.v1 as tf
 
 # By how the name of an op's type starts.
-_UNSERVABLE = {
+_NOT_STOCK = {
     ("MxrecExchange", "Hcom"): "it talks to other ranks; export the tensor that it is given",
     ("Mxrec",): (
         "it is mxrec's. Only lookups can be exported, and in a session's graph only those outside "
         "tf.cond, loops and functions; table methods and updates cannot"
     ),
+}
+_UNSERVABLE = {
+    **_NOT_STOCK,
     ("PyFunc", "EagerPyFunc"): "it calls Python",
     ("MutableHashTable", "MutableDenseHashTable"): "its contents would be left behind",
 }
@@ -72,8 +75,17 @@ def _names_in(node: tf.NodeDef) -> Iterator[str]:
 
 def check_servable(graph: tf.GraphDef, nodes: Sequence[tf.NodeDef]) -> None:
     """Refuses nodes that a stock TensorFlow could not run, or would run wrongly."""
+    _refuse(graph, nodes, _UNSERVABLE)
+
+
+def check_stock(graph: tf.GraphDef, nodes: Sequence[tf.NodeDef]) -> None:
+    """Refuses nodes that a stock TensorFlow does not know."""
+    _refuse(graph, nodes, _NOT_STOCK)
+
+
+def _refuse(graph: tf.GraphDef, nodes: Sequence[tf.NodeDef], reasons: Mapping[Any, str]) -> None:
     inner = [node for function in called_functions(graph, nodes) for node in function.node_def]
-    for kinds, reason in _UNSERVABLE.items():
+    for kinds, reason in reasons.items():
         for node in [*nodes, *inner]:
             if node.op.startswith(kinds):
                 raise ValueError(

@@ -1,0 +1,13 @@
+"""Estimators whose tables follow the model through every mode. See docs/estimator.md."""
+
+import tensorflow.compat.v1 as tf
+
+if not hasattr(tf, "estimator"):
+    raise ImportError(
+        f"mxrec.estimator needs tf.estimator, which TensorFlow {tf.__version__} does not have; the "
+        "last with it is 2.15. Use mxrec.Saver with a MonitoredTrainingSession, or mxrec.keras"
+    )
+
+from mxrec.estimator.with_tables import Estimator, WithTables
+
+__all__ = ["Estimator", "WithTables"]

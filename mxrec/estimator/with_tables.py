@@ -1,0 +1,237 @@
+"""The Estimator, and the mixin that makes one out of another class."""
+
+from __future__ import annotations
+
+import logging
+import os
+from typing import Any, Callable, Mapping, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from mxrec.backends.device.session import host_config
+from mxrec.checkpoint import Saver, sharing
+from mxrec.checkpoint.matching import Matching
+from mxrec.checkpoint.pairing import check_restorable
+from mxrec.checkpoint.pairs import Pairs
+from mxrec.distributed import lockstep
+from mxrec.estimator import internals, ranks
+from mxrec.estimator.export import Export
+from mxrec.estimator.warm_start import WarmStart
+from mxrec.lifecycle import get_rank_id, get_rank_size
+from mxrec.lookup.embeddings import get_sparse_embedding
+from mxrec.runtime import checks
+from mxrec.session import session_config
+from mxrec.table.registry import get_existing_tables
+
+_LOG = logging.getLogger("mxrec")
+_MODES = tf.estimator.ModeKeys
+_HOOKS = {
+    _MODES.TRAIN: "training_hooks",
+    _MODES.EVAL: "evaluation_hooks",
+    _MODES.PREDICT: "prediction_hooks",
+}
+
+
+class WithTables(internals.EstimatorHooks):
+    """Goes before an Estimator class among the bases, and makes its tables follow the model.
+
+        class MyEstimator(mxrec.estimator.WithTables, NPUEstimator):
+            pass
+
+    Tables are then saved, restored, warm-started and exported with the variables, in every mode.
+    With several ranks, every rank makes the same calls.
+
+    Args:
+      *arguments, **keywords: those of the other class.
+      full_every, evict, missing, rename: as for `mxrec.Saver`.
+      save_on_sigterm: once any rank has had SIGTERM, `train` saves and returns.
+    """
+
+    config: Any
+    model_dir: str
+
+    def __init__(
+        self,
+        *arguments: Any,
+        full_every: int = 1,
+        evict: bool = True,
+        missing: str = "error",
+        rename: Mapping[str, str] | None = None,
+        save_on_sigterm: bool = False,
+        **keywords: Any,
+    ) -> None:
+        self._matching: Matching = Pairs(None, full_every, evict, missing, rename).matching
+        self._of_tables: dict[str, Any] = {
+            "full_every": full_every,
+            "evict": evict,
+            "missing": missing,
+            "rename": rename,
+        }
+        self._save_on_sigterm = checks.boolean("save_on_sigterm", save_on_sigterm)
+        self._exporting: Export | None = None
+        self._has_warned = False
+        super().__init__(*arguments, **keywords)
+        check_restorable("model_dir", self.model_dir)
+        _check_config(self.config)
+        self._given_config, self._given_warm_start = self._session_and_warm_start()
+
+    def eval_dir(self, name: str | None = None) -> str:
+        """The folder of an evaluation's summaries. Ranks other than 0 have their own."""
+        stock = super().eval_dir(name)  # type: ignore[misc]
+        return os.path.join(self._summary_dir(), os.path.relpath(stock, self.model_dir))
+
+    def evaluate(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+        """As `tf.estimator.Estimator.evaluate`. Metrics cover the examples of all ranks."""
+        results = super().evaluate(*arguments, **keywords)  # type: ignore[misc]
+        # BestExporter reads rank 0's summaries, and must find the same ones on every rank.
+        lockstep.together("estimator: ending the evaluation", lambda: None)
+        return results
+
+    def _summary_dir(self) -> str:
+        rank = get_rank_id()
+        return os.path.join(self.model_dir, f"rank_{rank}") if rank else self.model_dir
+
+    def _read_input(self, stock: Callable[[], Any], mode: str) -> Any:
+        return ranks.ending_together(stock(), mode) if get_rank_size() > 1 else stock()
+
+    def _build_model(self, stock: Callable[[], Any], mode: str) -> Any:
+        spec = stock()
+        scaffold = spec.scaffold
+        saver = self._paired(
+            scaffold.saver or next(iter(tf.get_collection(tf.GraphKeys.SAVERS)), None)
+        )
+        if self._exporting is not None:
+            config = host_config()
+            config.allow_soft_placement = True
+            self._use(config, self._given_warm_start)
+            saver = self._exporting.saver(saver)
+            return spec._replace(
+                scaffold=tf.train.Scaffold(saver=saver, copy_from_scaffold=scaffold)
+            )
+
+        if mode != _MODES.TRAIN and get_sparse_embedding():
+            self._warn_of_training_lookups()
+        warm_start = self._warm_start()
+        self._use(session_config(self._given_config), warm_start and warm_start.rest)
+
+        def initialize(_: Any, sess: tf.Session) -> None:  # Only where no checkpoint is restored.
+            if warm_start is not None:
+                warm_start.run(sess)
+            if scaffold.init_fn is not None:
+                scaffold.init_fn(sess)
+
+        hooks = [ranks.InStep(spec)] if get_rank_size() > 1 else []
+        return spec._replace(
+            scaffold=tf.train.Scaffold(
+                init_fn=initialize, saver=saver, copy_from_scaffold=scaffold
+            ),
+            **{_HOOKS[mode]: [*hooks, *getattr(spec, _HOOKS[mode])]},
+        )
+
+    def _warm_start(self) -> WarmStart | None:
+        if self._given_warm_start is None:
+            return None
+        return WarmStart(self._given_warm_start, get_existing_tables(), self._matching)
+
+    def _warn_of_training_lookups(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _LOG.warning(
+                "the model_fn makes training lookups in evaluate or predict, where they admit new "
+                "ids that an export reads as default_value; pass training=(mode == ModeKeys.TRAIN)"
+            )
+
+    def _paired(self, given: Any) -> Saver:
+        """A saver that takes the tables along, with the variables and options of the given one."""
+        if isinstance(given, Saver):
+            return given
+        if given is None:
+            return Saver(
+                sharded=True,
+                max_to_keep=self.config.keep_checkpoint_max,
+                keep_checkpoint_every_n_hours=self.config.keep_checkpoint_every_n_hours,
+                defer_build=True,
+                save_relative_paths=True,
+                **self._of_tables,
+            )
+        methods = [getattr(type(given), name, None) for name in ("save", "restore")]
+        if methods != [tf.train.Saver.save, tf.train.Saver.restore]:
+            wanted = "an mxrec.Saver or a plain tf.train.Saver, so that the tables go along"
+            raise checks.refuse("the saver of a scaffold or hook", wanted, given)
+        given.build()
+        options = {**internals.saver_options(given), **self._of_tables}
+        return Saver(internals.saved_variables(given), saver_def=given.saver_def, **options)
+
+    def _run_training(
+        self, stock: Callable[..., Any], spec: Any, hooks: Sequence[Any], listeners: Sequence[Any]
+    ) -> Any:
+        config, saver = self.config, spec.scaffold.saver
+        saving: list[tf.train.CheckpointSaverHook] = []
+
+        def paired(hook: Any) -> Any:
+            if not isinstance(hook, tf.train.CheckpointSaverHook):
+                return hook
+            own = internals.own_saver(hook)
+            saving.append(internals.with_saver(hook, self._paired(own) if own else saver))
+            return saving[-1]
+
+        hooks, training, chief = (
+            list(map(paired, listed))
+            for listed in (hooks, spec.training_hooks, spec.training_chief_hooks)
+        )
+        secs, steps = config.save_checkpoints_secs, config.save_checkpoints_steps
+        if not saving and (secs or steps):
+            chief.insert(0, paired(tf.train.CheckpointSaverHook(self.model_dir, secs, steps)))
+        if self._save_on_sigterm:
+            if not saving:
+                raise ValueError(
+                    "save_on_sigterm needs checkpoints; set save_checkpoints_steps or "
+                    "save_checkpoints_secs in the RunConfig"
+                )
+            hooks.append(ranks.StopOnSigterm())
+        if get_rank_size() > 1:
+            hooks.insert(0, ranks.AgreedTimers(saving))
+        if get_rank_id() > 0:
+            internals.redirect_summaries(self.model_dir, self._summary_dir())
+        spec = spec._replace(training_hooks=training, training_chief_hooks=chief)
+        return stock(spec, hooks, listeners)
+
+    def _export(
+        self, stock: Callable[[str], Any], base: Any, receivers: Mapping[str, Any]
+    ) -> bytes:
+        modes = [mode for mode, receiver in receivers.items() if receiver]
+        if modes != [_MODES.PREDICT]:
+            raise checks.refuse("the modes of an export with tables", "PREDICT alone", modes)
+        self._exporting = export = Export(self._matching)
+        try:
+            path = lockstep.on_first("estimator: exporting", lambda: export.run(stock, base))
+        finally:
+            self._exporting = None
+        sharing.look_again(path)
+        return os.fsencode(path)
+
+
+class Estimator(WithTables, tf.estimator.Estimator):
+    """A `tf.estimator.Estimator` whose tables are saved, restored, warm-started and exported.
+
+        estimator = mxrec.estimator.Estimator(model_fn, "run", warm_start_from="yesterday")
+        estimator.train(input_fn)
+
+    It takes that class's arguments, and those of `WithTables`. The `model_fn` makes its tables with
+    `mxrec.get_embedding_table`, and needs no hook or saver.
+    """
+
+
+def _check_config(config: Any) -> None:
+    spread = config.num_worker_replicas > 1 or config.num_ps_replicas
+    if spread or config.train_distribute or config.eval_distribute:
+        raise ValueError(
+            "with parameter servers, several workers or a tf.distribute strategy, each would have "
+            "tables of its own; leave those out of TF_CONFIG and the RunConfig, and start one "
+            "process for each rank with mpiexec"
+        )
+    if (getattr(config, "iterations_per_loop", None) or 1) > 1:
+        wanted = "1, as each step needs the host"
+        raise checks.refuse(
+            "the RunConfig's iterations_per_loop", wanted, config.iterations_per_loop
+        )
