@@ -7,6 +7,7 @@ from typing import Any, ContextManager, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from mxrec.backends.device import adapter
 from mxrec.backends.index import IndexedShard, batch_inputs, find_groups, result_rows
 from mxrec.backends.interface import Backend, Groups, Request, Rule, ShardSpec, Store, Ticket, Watch
 from mxrec.runtime import scopes
@@ -28,6 +29,8 @@ def _expand_gradient(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor | 
 
 class NativeShard(IndexedShard):
     def __init__(self, spec: ShardSpec) -> None:
+        # A branch would pull a variable of the model's off the NPU.
+        self.may_branch = not adapter.runs_model()
         with scopes.host():
             super().__init__(spec, holds_rows=True)
 

@@ -49,6 +49,7 @@ def train_a_model(device=None, config=None, finish=lambda *_: None):
     """Two steps, with a rate, a time and weights that are variables. Gives the model's output."""
     with tf.Graph().as_default() as graph, tf.device(device):
         with tf.variable_scope("", use_resource=True):
+            tf.train.create_global_step()  # An update looks at it.
             rate = tf.get_variable("rate", initializer=0.1, trainable=False)
             now = tf.get_variable("now", initializer=np.int64(5), trainable=False)
             weights = tf.get_variable("weights", initializer=[[1.0, 2], [3, 4]])
