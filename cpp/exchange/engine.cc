@@ -76,8 +76,9 @@ void Engine::Abandon(int64_t step, const Error& cause) {
   Submit(abandon, false);
 }
 
-void Engine::Interrupt() {
-  Submit([](Protocol& protocol) { protocol.Interrupt(); }, false);
+void Engine::Interrupt(bool expect_more) {
+  if (getpid() != process_) return;
+  Submit([expect_more](Protocol& protocol) { protocol.Interrupt(expect_more); }, false);
 }
 
 void Engine::Leave(const std::string& how) {

@@ -40,8 +40,8 @@ class Engine {
   void Start(std::shared_ptr<Exchange> exchange);
   // Tells the other ranks that a step has failed here, so that they raise the same error.
   void Abandon(int64_t step, const Error& cause);
-  // Fails the exchanges that have been started and still wait, and tells the other ranks.
-  void Interrupt();
+  // Fails the exchanges that have been started and still wait. See Protocol::Interrupt.
+  void Interrupt(bool expect_more);
 
   // Parting: tell the others, and then call Parted() until it has an answer.
   enum class Parting { kWaiting, kDone, kBroken };

@@ -96,18 +96,18 @@ void Protocol::Abandon(int64_t step, const Error& cause) {
   Close(first_serial() + kEpoch, Error(cause.code(), Text("rank ", rank_, ": ", cause.what())));
 }
 
-void Protocol::Interrupt() {
+void Protocol::Interrupt(bool expect_more) {
   if (broken_ || first_serial() == kForever) return;
   const Error cause(Code::kFailedPrecondition, Text("rank ", rank_, " was interrupted"));
-  bool any = false;
+  bool tell = expect_more && (first_serial() == 0 || !counts_.empty());
   for (auto& entry : meetings_) {
     Meeting& meeting = entry.second;
     if (!meeting.exchange || std::exchange(meeting.interrupted, true)) continue;
-    any = true;
+    tell = true;
     MarkFailed(meeting.exchange->step);
     Refuse(meeting.exchange, cause);
   }
-  if (any) Close(first_serial() + kEpoch, cause);
+  if (tell) Close(first_serial() + kEpoch, cause);
 }
 
 void Protocol::Leave(const std::string& how) {

@@ -61,8 +61,9 @@ class Protocol {
   void Offer(std::shared_ptr<Exchange> exchange);
   // A step has failed here, and will not reach its other exchanges.
   void Abandon(int64_t step, const Error& cause);
-  // Fails every exchange that waits here, if there are any, whatever the other ranks do.
-  void Interrupt();
+  // Fails every exchange that waits here, whatever the other ranks do. They are told if there was
+  // one, or if they `expect_more` of this rank and no failure has told them since its last offer.
+  void Interrupt(bool expect_more);
   // This rank will make no more exchanges.
   void Leave(const std::string& how);
   // Does what can be done now. Returns whether anything moved.

@@ -60,10 +60,12 @@ py::list Gather(Engine& engine, std::string name, std::string data) {
     while (outcome.wait_for(100ms) != std::future_status::ready) {
       const py::gil_scoped_acquire locked;
       if (PyErr_CheckSignals() == 0) continue;
-      engine.Interrupt();
+      engine.Interrupt(false);
       throw py::error_already_set();
     }
   }
+  // Ctrl-C may have reached another rank first, and then counts for more than that rank's news.
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
   if (const std::optional<Error> error = outcome.get()) throw *error;
   return exchange->Received();
 }
@@ -100,7 +102,7 @@ const bool kBound = AddBindings([](py::module_& module) {
       .def("set_timeout", &Engine::SetTimeout, unlocked)
       .def("traffic", &Engine::traffic, unlocked)
       .def("gather", &Gather)
-      .def("interrupt", &Engine::Interrupt)
+      .def("interrupt", &Engine::Interrupt, py::arg("expect_more"))
       .def("leave", &Engine::Leave, unlocked)
       .def("parted", &Engine::Parted, unlocked);
   module.def("start_engine", &StartEngine, py::return_value_policy::reference, py::arg("rank"),

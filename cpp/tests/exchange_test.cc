@@ -108,11 +108,11 @@ TEST_CASE("a failure stops just the exchanges that the failed rank had not reach
 
 TEST_CASE("an interrupted rank returns at once, and late ranks still get what it offered") {
   Job job;
-  job.ranks[1]->Interrupt();  // With nothing waiting, this changes nothing.
+  job.ranks[1]->Interrupt(false);  // With nothing waiting, this changes nothing.
   for (int number = 0; number < 4; ++number) {
     auto offered = job.Offer(1, number, 7 + number);
-    job.ranks[1]->Interrupt();
-    job.ranks[1]->Interrupt();
+    job.ranks[1]->Interrupt(false);
+    job.ranks[1]->Interrupt(true);  // They have been told already.
     job.ranks[1]->set_timeout(-1);  // Nobody waits for it any more.
     CHECK_EQ(job.Outcome(offered), Text("<exchange ", number, "> failed: rank 1 was interrupted"));
     offered.reset();

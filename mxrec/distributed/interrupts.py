@@ -23,6 +23,9 @@ from typing import Any, Callable, Iterator, TypeVar
 import tensorflow.compat.v1 as tf
 
 _GRACE_SECS = 0.5
+# A launcher signals its ranks one by one, and each should have its own Ctrl-C before it is told of
+# another's.
+_SPREAD_SECS = 0.2
 
 _Result = TypeVar("_Result")
 
@@ -33,18 +36,27 @@ class _Watcher:
     only_interrupts = True  # So a save may treat it as Python's own handler.
 
     def __init__(self, engine: Any, pipe: int) -> None:
-        self.raised = False
         self._engine = engine
         self._pipe = pipe
         self._lock = threading.RLock()
         self._pending = False
+        self._raised_after: int | None = None  # How many exchanges.
         threading.Thread(target=self._watch, name="mxrec Ctrl-C", daemon=True).start()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         with self._lock:
             self._take_signals()
-            self._pending, self.raised = False, True
+            self._pending = False
+        time.sleep(_SPREAD_SECS)
+        self._raised_after = self._engine.traffic().exchanges
         _raise_outside_errors(frame)
+
+    def start_afresh(self) -> bool:
+        """Whether Ctrl-C came since the last call. Tells the ranks, unless exchanges went on."""
+        raised_after, self._raised_after = self._raised_after, None
+        if raised_after == self._engine.traffic().exchanges:
+            self._engine.interrupt(expect_more=True)
+        return raised_after is not None
 
     def _watch(self) -> None:
         poll = select.poll()
@@ -59,7 +71,7 @@ class _Watcher:
                     self._take_signals()
                     self._pending = False
                 elif self._pending:
-                    self._engine.interrupt()
+                    self._engine.interrupt(expect_more=False)
                 else:
                     self._pending = signal.SIGINT in self._take_signals()
 
@@ -105,24 +117,24 @@ def regroup(collective: Callable[[], _Result]) -> _Result:
     """Makes a collective call, such as the first of a save in `finally`, that Ctrl-C may precede.
 
     Ctrl-C that reaches all ranks finds some in Python, and others waiting for those in the next
-    step. The former are then told of an interruption that they have had too, and call again.
+    exchange. This call must meet neither that exchange nor the news of its interruption.
     """
-    had_ctrl_c = _watcher is not None and _watcher.raised
-    if _watcher is not None:
-        _watcher.raised = False
+    if _watcher is None or not _on_main_thread() or not _watcher.start_afresh():
+        return collective()
     try:
         return collective()
     except tf.errors.FailedPreconditionError as error:
-        if not (had_ctrl_c and error.message.endswith(" was interrupted")):
+        if not error.message.endswith(" was interrupted"):
             raise
     return collective()
 
 
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 def _is_ours_to_handle() -> bool:
-    return (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    )
+    return _on_main_thread() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def _raise_outside_errors(frame: FrameType | None, *_: Any) -> None:

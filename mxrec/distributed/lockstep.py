@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.distributed import interrupts, world
+from mxrec.distributed import interrupts, mpi_job, world
 
 
 def together(name: str, work: Callable[[], Any]) -> list[Any]:
@@ -19,7 +19,11 @@ def together(name: str, work: Callable[[], Any]) -> list[Any]:
         with contextlib.suppress(tf.errors.OpError):  # Which must not hide this rank's own error.
             communicator.gather_values(name, _describe(error))
         raise
-    outcomes = interrupts.regroup(lambda: communicator.gather_values(name, {"result": result}))
+    try:
+        outcomes = interrupts.regroup(lambda: communicator.gather_values(name, {"result": result}))
+    except (KeyboardInterrupt, SystemExit):  # The others may have had our result, and gone on.
+        mpi_job.break_off()
+        raise
     for rank, outcome in enumerate(outcomes):
         if "result" not in outcome:
             message = f"rank {rank} failed in <{name}>: {outcome['message']}"

@@ -41,6 +41,12 @@ def engine(runtime: Runtime) -> Any:
     return _engine
 
 
+def break_off() -> None:
+    """Tells the other ranks, if there are any, not to wait for the rest of what this one began."""
+    if _engine is not None:
+        _engine.interrupt(expect_more=True)
+
+
 def _join(runtime: Runtime) -> Any:
     mpi = _import_mpi(runtime)
     found = mpi.COMM_WORLD.Get_rank(), mpi.COMM_WORLD.Get_size()

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -127,6 +128,14 @@ def ranks_that_ctrl_c_finds_a_step_apart_can_still_work_together():
             _with_ctrl_c(call) if rank == 0 else send(signal.SIGINT)
         assert lockstep.together("save", lambda: rank) == [0, 1]
 
+    def periodic():
+        return lockstep.together("save", lambda: "periodic")
+
+    with pytest.raises(KeyboardInterrupt):
+        _with_ctrl_c(periodic) if rank == 0 else send(signal.SIGINT)
+    _meet()
+    assert lockstep.together("save", lambda: "last") == ["last"] * 2
+
 
 def work_that_is_interrupted_or_exits_fails_on_every_rank():
     _expect_ctrl_c()
@@ -138,10 +147,29 @@ def work_that_is_interrupted_or_exits_fails_on_every_rank():
     assert lockstep.together("save", lambda: rank) == [0, 1]
 
 
+def ctrl_c_as_a_wait_ends_fails_the_next_on_the_other_ranks():
+    _expect_ctrl_c()
+    rank, _ = place()
+    communicator = world.communicator()
+    gather = communicator.gather_values
+    if rank == 0:
+        late = mock.Mock(side_effect=lambda *arguments: (gather(*arguments), send(signal.SIGINT)))
+        with mock.patch.object(communicator, "gather_values", late), pytest.raises(
+            KeyboardInterrupt
+        ):
+            lockstep.together("write", lambda: None)
+    else:
+        lockstep.together("write", lambda: None)
+        with pytest.raises(tf.errors.FailedPreconditionError, match="rank 0 was interrupted"):
+            lockstep.together("publish", lambda: None)
+    assert lockstep.together("write", lambda: rank) == [0, 1]
+
+
 CTRL_C = [
     ctrl_c_ends_a_wait_in_a_session,
     ctrl_c_ends_a_wait_for_values,
     a_handler_of_the_programs_own_leaves_the_step_whole,
     ranks_that_ctrl_c_finds_a_step_apart_can_still_work_together,
     work_that_is_interrupted_or_exits_fails_on_every_rank,
+    ctrl_c_as_a_wait_ends_fails_the_next_on_the_other_ranks,
 ]
