@@ -1,17 +1,26 @@
 # Each target sets up what it needs in .venv, or for another TensorFlow in .venv-<version>.
 PYTHON ?= python3
 RANKS ?= 1
+# What starts several ranks, such as `srun --mpi=pmi2`.
+LAUNCHER ?= mpiexec
+# What compiles the core for the oldest TensorFlow. CI gives the oldest GCC that is supported.
+OLDEST_CXX ?= $(CXX)
 
-# The older TensorFlows that the suite runs on, with the Python that each needs.
-OLD_TENSORFLOWS := 1.15.5 2.6.5 2.16.2
-PYTHON_1.15.5 := 3.7
+# The older TensorFlows that the suite runs on, with the Python that each needs. Each is the package
+# tensorflow-cpu, which Ascend's hosts have, and whose only release of 1.15 is the first.
+OLD_TENSORFLOWS := 1.15.0 2.6.5 2.16.2
+PYTHON_1.15.0 := 3.7
 PYTHON_2.6.5 := 3.9
-PYTHON_2.16.2 := 3.11
-PINS_1.15.5 := 'protobuf<3.21'
+PYTHON_2.16.2 := 3.12
+CXX_1.15.0 := $(OLDEST_CXX)
+PINS_1.15.0 := 'protobuf<3.21'
 # The last series whose source needs no Cython, as there is no wheel for this Python.
-MPI4PY_1.15.5 := <4
+MPI4PY_1.15.0 := <4
 # Later releases of Keras cannot save any model on NumPy 1.
 PINS_2.16.2 := 'keras<3.16'
+# From Python 3.10 on, this is how the manual has owners of tensorflow-cpu install mxrec.
+INSTALL_2.16.2 := --no-deps
+PINS_2.16.2 += toml tqdm pytest hypothesis
 # Ascend has no adapter for this one, and the newest covers the device back end on TensorFlow 2.
 SELECTION_2.16.2 := -k 'not device'
 
@@ -22,12 +31,14 @@ PIP := python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 # Runs a command in an environment, whose mpiexec comes first.
 in = PATH="$(CURDIR)/$(1)/bin:$$PATH"
+# Lists the packages that installing mxrec must neither add nor replace.
+TENSORFLOWS := python -m pip list --format=freeze | grep -iE '^(tensorflow|keras|numpy|protobuf)'
 
-.PHONY: demo test test-matrix environments test-core test-open-mpi test-package lint bench soak clean
+.PHONY: demo test test-matrix environments test-core test-open-mpi test-cluster test-package lint bench soak clean
 .SECONDARY:
 
 demo: .venv/built
-	$(call in,.venv) $(if $(filter 1,$(RANKS)),,mpiexec -n $(RANKS)) python examples/movielens.py
+	$(call in,.venv) $(if $(filter 1,$(RANKS)),,$(LAUNCHER) -n $(RANKS)) python examples/movielens.py
 
 test: .venv/built
 	$(call in,.venv) python -m pytest -q
@@ -43,6 +54,10 @@ test-on-%: .venv-%/built
 test-open-mpi: .venv/built
 	MPI4PY_LIBMPI=libmpi.so.40 MXREC_TEST_MPIEXEC=mpiexec.openmpi .venv/bin/python -m pytest -q \
 		tests/distributed -k 'not four_ranks and not one_rank.py'
+
+# This needs root, Debian's iproute2, nftables, openmpi-bin and libpmix-dev, and apt's package lists.
+test-cluster: .venv/built build/slurm
+	$(call in,.venv) tests/cluster/start build/slurm python -m pytest -q tests/cluster
 
 test-core: test-core-asan test-core-tsan test-core-aarch64
 
@@ -71,8 +86,15 @@ clean:
 
 .venv/built: pyproject.toml $(SOURCES)
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(call in,.venv) $(PIP) --editable '.[test,demo,mpi,bench]' mpich
+	$(call in,.venv) $(PIP) --editable '.[test,demo,mpi,bench]' tensorflow mpich
 	@touch $@
+
+# Unpacked, since installing Slurm would add users and services to this machine.
+build/slurm:
+	rm -rf $@.partial && mkdir -p $@.partial
+	cd $@.partial && apt-get download -qq slurmctld slurmd slurm-client slurm-wlm-basic-plugins
+	for package in $@.partial/*.deb; do dpkg --extract $$package $@.partial || exit; done
+	mv $@.partial $@
 
 .venv/tools: .venv/built
 	$(call in,.venv) $(PIP) --requirement tools/requirements.txt
@@ -83,12 +105,14 @@ clean:
 .venv-%/ready: pyproject.toml
 	python="$$(tools/find-python $(PYTHON_$*))" && "$$python" -m venv --clear .venv-$*
 	$(call in,.venv-$*) $(PIP) --upgrade pip
-	$(call in,.venv-$*) $(PIP) tensorflow==$* $(PINS_$*) mpich
+	$(call in,.venv-$*) $(PIP) tensorflow-cpu==$* $(PINS_$*) mpich
 	$(call in,.venv-$*) CFLAGS='-O0 -g0' $(PIP) 'mpi4py$(MPI4PY_$*)' xxhash
-	@touch $@
+	$(call in,.venv-$*) $(TENSORFLOWS) >$@
 
 # Environments of one Python share the compiled file, so they must not build it at the same time.
 # Older setuptools compile C++ with CC, and a compiler cache shares objects under one name only.
 .venv-%/built: .venv-%/ready $(SOURCES) | .venv/built
-	$(call in,.venv-$*) CC='$(CXX)' $(PIP) --editable '.[test,mpi]'
+	$(call in,.venv-$*) CC='$(or $(CXX_$*),$(CXX))' CXX='$(or $(CXX_$*),$(CXX))' \
+		$(PIP) $(INSTALL_$*) --editable '.[test,mpi]'
+	$(call in,.venv-$*) $(TENSORFLOWS) | diff $< -
 	@touch $@
