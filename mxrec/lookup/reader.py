@@ -91,6 +91,7 @@ class Reader:
         read = Read(self.table, self.padding_id, ids, counts, splits, weights)
         if is_substituted():
             return _thread.substitute(read)
+        compat.refuse_stock_estimator_export(self.table.about)
         request = Request(ids, self.training, counts, self.padding_id, splits, self._now)
         result = self._from_store(request, weights)
         if compat.in_plain_graph():

@@ -7,6 +7,7 @@ from typing import Any, Iterable, Iterator
 
 import tensorflow.compat.v1 as tf
 
+from mxrec.runtime import compat
 from mxrec.table.table import TableParts
 
 _LOG = logging.getLogger("mxrec")
@@ -33,14 +34,17 @@ def job_step(given: Any, may_branch: bool) -> tf.Tensor | None:
         return None
     step = found[0]
 
-    def read() -> tf.Tensor:
-        return tf.cast(step.read_value(), tf.int64)
-
     if given is not None:
-        return read()
-    if not may_branch or not hasattr(step, "read_value"):
+        return tf.cast(step.read_value(), tf.int64)
+    if not may_branch or not isinstance(step, compat.Variable):
         return None
-    return tf.cond(tf.is_variable_initialized(step), read, lambda: tf.constant(0, tf.int64))
+    with tf.device(step.device):
+        # A bare branch: `tf.cond` may read a variable before it has chosen.
+        zero = tf.constant(0, tf.int64)
+        missing, present = tf.raw_ops.Switch(data=zero, pred=tf.is_variable_initialized(step))
+        with tf.control_dependencies([tf.identity(present)]):
+            value = tf.cast(step.read_value(), tf.int64)
+        return tf.raw_ops.Merge(inputs=[value, missing]).output
 
 
 def warn_of_own_sums(gradients: Iterable[tuple[TableParts, tf.Tensor]]) -> None:

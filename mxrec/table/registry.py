@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -87,6 +87,9 @@ def get_embedding_table(
         if name in tables:
             _warn_of_differences(parts_of(tables[name]).spec, arguments)
             return tables[name]
+        listed = tf.get_collection_ref(EMBEDDING_TABLE_COLLECTION)
+        if len(listed) > len(tables) and name in listed:
+            raise _imported([name])
         table = tables[name] = StaticEmbTable(make_spec(name, arguments), len(tables))
         tf.add_to_collection(EMBEDDING_TABLE_COLLECTION, table)
         # The second is what MonitoredTrainingSession runs in each new session.
@@ -128,11 +131,24 @@ def _warn_of_differences(existing: TableSpec, arguments: Mapping[str, Any]) -> N
 
 def get_existing_tables() -> list[StaticEmbTable]:
     """The tables of the current graph, in the order in which they were made."""
-    # An imported meta graph leaves only the names of its tables here.
     listed = tf.get_collection(EMBEDDING_TABLE_COLLECTION)
-    return [table for table in listed if isinstance(table, StaticEmbTable)]
+    tables = [table for table in listed if isinstance(table, StaticEmbTable)]
+    if listed and not tables:
+        raise _imported(listed)
+    return tables
+
+
+def _imported(names: Sequence[str]) -> RuntimeError:
+    """An imported meta graph leaves only the names of its tables in their collection."""
+    return RuntimeError(
+        f"{checks.about(names[0])}it came with an imported meta graph, whose lookups cannot be "
+        "given their rows. Build the model with its own code in a new graph, and restore it with "
+        "mxrec.Saver, or with tf.train.Saver and mxrec.EmbeddingTableSaver. To serve a model "
+        "without its code, use mxrec.export_saved_model"
+    )
 
 
 def get_init_hashtable_op() -> list[tf.Operation]:
     """One op per table, which gives a session a new table unless it has that table already."""
+    get_existing_tables()  # It refuses an imported graph, whose tables would stay empty.
     return tf.get_collection(INIT_HASHTABLE_COLLECTION)

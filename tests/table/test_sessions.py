@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -125,6 +126,56 @@ def test_savers_and_meta_graphs_leave_tables_alone_without_warnings(sess, tmp_pa
     assert [name for name, _ in tf.train.list_variables(path)] == ["global_step"]
     assert rows(sess, table) == [[-3]]
     assert mxrec.get_existing_tables() == [table]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        mxrec.get_existing_tables,
+        mxrec.get_init_hashtable_op,
+        lambda: mxrec.get_embedding_table("item", 1, 4),
+    ],
+)
+def test_an_imported_meta_graph_refuses_its_tables_and_says_what_to_do(sess, tmp_path, call):
+    table, train = small_model()
+    sess.run([mxrec.get_init_hashtable_op(), tf.global_variables_initializer()])
+    sess.run(train)
+    path = tf.train.Saver().save(sess, str(tmp_path / "dense"))
+    mxrec.EmbeddingTableSaver([table]).save(sess, tmp_path, 1)
+    with tf.Graph().as_default():
+        tf.train.import_meta_graph(path + ".meta")
+        with pytest.raises(RuntimeError, match='"item".*meta graph.*with its own code'):
+            call()
+
+    with tf.Graph().as_default(), tf.Session() as rebuilt:
+        again, _ = small_model()
+        tf.train.Saver().restore(rebuilt, path)
+        mxrec.EmbeddingTableSaver([again]).load(rebuilt, tmp_path)
+        assert rows(rebuilt, again) == rows(sess, table)
+
+
+def test_a_meta_graph_in_a_scope_leaves_room_for_tables_of_the_same_names(sess):
+    with tf.Graph().as_default():
+        small_model()
+        exported = tf.train.export_meta_graph()
+    tf.train.import_meta_graph(exported, import_scope="teacher")
+    driver = Driver.holding(sess, [[5.0]])
+    assert mxrec.get_existing_tables() == [driver.table]
+    driver.assert_holds({0: [5.0]})
+
+
+def test_a_tracer_that_reads_locals_does_not_disturb_a_new_table(native_sess):
+    def trace(frame, *_):
+        if frame.f_code.co_name == "get_embedding_table":
+            return trace if "name" in frame.f_locals else None
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        table = mxrec.get_embedding_table("item", 4, 100)
+    finally:
+        sys.settrace(earlier)
+    assert (table.dim, table.dev_vocab_size) == (4, 100)
 
 
 def test_closing_a_session_frees_its_tables(runtime):
