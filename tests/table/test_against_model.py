@@ -1,6 +1,11 @@
-"""Random sequences of every table operation agree with the model."""
+"""Random table operations, saves, loads, wrong times and Ctrl-C agree with the model."""
 
+import collections
+import contextlib
 import copy
+import os
+import signal
+import sys
 import tempfile
 
 import numpy as np
@@ -12,9 +17,11 @@ from hypothesis import strategies as st
 import mxrec
 from tests import model
 from tests.driver import INT64_MAX, INT64_MIN, Driver, assert_close, eighths
-from tests.environment import IS_NEWEST
+from tests.environment import IS_NEWEST, oldest_and_newest
 
 SIZE = 7
+KEPT = 3
+MOMENTS = 25  # The places in a save or a load at which Ctrl-C may come.
 PADDING = 3
 EPOCH = 1_000_000
 IDS = [0, 1, 2, PADDING, 4, 5, -1, -2, INT64_MIN, INT64_MAX] + [n << 32 for n in range(1, 7)]
@@ -28,6 +35,10 @@ RULES = {
     "adam": (lambda: mxrec.AdamOptimizer(0.1), model.adam(0.1)),
     "momentum": (lambda: mxrec.MomentumOptimizer(0.125, 0.5), model.momentum(0.125, 0.5)),
     "row-wise": (lambda: mxrec.RowWiseAdagradOptimizer(0.1), model.adagrad(0.1, row_wise=True)),
+    "accumulating": (
+        lambda: mxrec.RMSPropOptimizer(0.1, centered=True, accumulation_steps=2),
+        model.rmsprop(0.1, centered=True),
+    ),
     "ftrl": (
         lambda: mxrec.FtrlOptimizer(0.5, l1_regularization_strength=0.25),
         model.ftrl(0.5, l1=0.25),
@@ -35,77 +46,121 @@ RULES = {
 }
 
 seeds = st.integers(0, 2**16)
-# Most of a batch comes from a seed: drawn lists are too short and alike to fill a table often.
-batches = st.builds(
-    lambda seed: np.random.RandomState(seed).choice(IDS, (seed + 5) % 11).tolist(), seeds
-)
 ticks = st.sampled_from([1, 0, 2, -3])
 
 
+def with_ctrl_c(work, moment=None):
+    """Calls `work`, and presses Ctrl-C at that call into mxrec. Gives how many calls there were."""
+    calls = 0
+
+    def count(frame, event, _):
+        nonlocal calls
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("mxrec."):
+            calls += 1
+            if calls == moment:
+                os.kill(os.getpid(), signal.SIGINT)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.setprofile(count)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            work()
+    finally:
+        sys.setprofile(None)
+        signal.signal(signal.SIGINT, handler)
+    return calls
+
+
 class TableMachine(stateful.RuleBasedStateMachine):
-    def __init__(self, dim, rule, first, arguments):
+    """A job on one table. `first` has the first value of each id that it may meet."""
+
+    def __init__(self, dim, size, rule, first, arguments):
         super().__init__()
         make_optimizer, model_rule = RULES[rule]
-        self.dim = dim
+        optimizer = make_optimizer()
+        runs = optimizer.get_config()["accumulation_steps"]
+        self.dim, self.size, self.ids = dim, size, list(first)
         self.now = EPOCH
-        self.model = model.Model(dim, SIZE, first.get, model_rule, **arguments)
+        self.new_model = lambda: model.Model(
+            dim, size, first.get, model_rule, runs=runs, **arguments
+        )
+        self.model = self.new_model()
         self.folder = tempfile.TemporaryDirectory()
-        self.saved = []
+        self.step = 0  # That of the last save or load.
+        self.saved = {}  # The model at each of the steps that must still be there.
+        self.highest = 0
+        self.calls = {}  # How long the last whole save and load were.
+        self.events = collections.Counter()
+        self.regrets = []
         self.sess = tf.Session(graph=tf.Graph())
-        self.driver = Driver(self.sess, dim, SIZE, make_optimizer(), **arguments)
+        self.driver = Driver(self.sess, dim, size, optimizer, **arguments)
         with self.sess.graph.as_default():
-            self.saver = mxrec.EmbeddingTableSaver([self.driver.table])
+            self.saver = mxrec.EmbeddingTableSaver([self.driver.table], max_to_keep=KEPT)
 
     def teardown(self):
         self.sess.close()
         self.folder.cleanup()
 
-    @stateful.initialize()
-    def leave_the_wall_clock(self):
-        self.lookup([], 0)
+    def batch(self, seed):
+        """From a seed, as drawn lists are too short and alike to fill a table often."""
+        random = np.random.RandomState(seed)
+        longest = max(11, self.size // 2)
+        places = random.random_sample((seed + 5) % longest) ** 1.5 * len(self.ids)
+        return [self.ids[int(place)] for place in places]
 
-    def both_look_up(self, ids, tick, run):
-        """Makes one training lookup in the table and the model; false if both refuse it."""
-        self.now += tick
+    @stateful.initialize(wrong=st.booleans())
+    def leave_the_wall_clock(self, wrong):
+        self.look_up([self.ids[0]] * 3, self.now + wrong * model.FAR_FUTURE)
+
+    def look_up(self, ids, now, gradients=None):
+        """Makes one training lookup in the table and the model, unless both refuse it."""
         try:
-            rows = run()
+            if gradients is None:
+                rows = self.driver.lookup(ids, now, padding_id=PADDING)
+            else:
+                rows = self.driver.step(ids, gradients, now, padding_id=PADDING)
         except tf.errors.ResourceExhaustedError:
             with pytest.raises(model.Full):
-                self.model.lookup(ids, self.now, PADDING)
-            return False
+                self.model.lookup(ids, now, PADDING)
+            return
         gone = self.model.rows.keys() - self.driver.keys()
-        assert_close(rows, self.model.lookup(ids, self.now, PADDING, gone))
-        return True
-
-    @stateful.rule(ids=batches, tick=ticks)
-    def lookup(self, ids, tick):
-        self.both_look_up(ids, tick, lambda: self.driver.lookup(ids, self.now, padding_id=PADDING))
-
-    @stateful.rule(ids=batches, tick=ticks, seed=seeds)
-    def train(self, ids, tick, seed):
-        gradients = eighths(seed, len(ids), self.dim)
-        if seed % 5 == 4:
-            gradients[:1, -1] = np.nan
-
-        def run():
-            return self.driver.step(ids, gradients, self.now, padding_id=PADDING)
-
-        if self.both_look_up(ids, tick, run):
+        assert_close(rows, self.model.lookup(ids, now, PADDING, gone))
+        self.regrets += self.model.regrets
+        if gradients is not None:
             self.model.update(self.model.rows_behind(ids, PADDING), gradients)
 
-    @stateful.rule(ids=batches, seed=seeds)
-    def train_twice(self, ids, seed):
-        """Only a row's second step shows its optimizer state."""
-        self.train(ids, 0, seed)
-        self.train(ids[::-1], 1, seed + 1)
+    @stateful.rule(seed=seeds, tick=ticks)
+    def lookup(self, seed, tick):
+        self.now += tick
+        self.look_up(self.batch(seed), self.now)
 
-    @stateful.rule(ids=batches)
-    def read(self, ids):
+    @stateful.rule(seed=seeds)
+    def lookup_at_a_wrong_time(self, seed):
+        self.look_up(self.batch(seed), self.now + model.FAR_FUTURE)
+
+    @stateful.rule(seed=seeds, tick=ticks)
+    def train(self, seed, tick, reverse=False):
+        self.now += tick
+        ids = self.batch(seed)[:: -1 if reverse else 1]
+        gradients = eighths(seed + reverse, len(ids), self.dim)
+        if (seed + reverse) % 5 == 4:
+            gradients[:1, -1] = np.nan
+        self.look_up(ids, self.now, gradients)
+
+    @stateful.rule(seed=seeds)
+    def train_twice(self, seed):
+        """Only a row's second step shows its optimizer state."""
+        self.train(seed, 0)
+        self.train(seed, 1, reverse=True)
+
+    @stateful.rule(seed=seeds)
+    def read(self, seed):
+        ids = self.batch(seed)
         assert_close(self.driver.read(ids), self.model.read(ids))
 
-    @stateful.rule(keys=batches, seed=seeds)
-    def upsert(self, keys, seed):
-        keys = keys[:4]
+    @stateful.rule(seed=seeds)
+    def upsert(self, seed):
+        keys = self.batch(seed)[:4]
         values = eighths(seed, len(keys), self.dim)
         try:
             self.model.upsert(keys, values)
@@ -115,12 +170,13 @@ class TableMachine(stateful.RuleBasedStateMachine):
         else:
             self.driver.upsert(keys, values)
 
-    @stateful.rule(keys=batches)
-    def remove(self, keys):
+    @stateful.rule(seed=seeds)
+    def remove(self, seed):
+        keys = self.batch(seed)[:10]
         self.driver.remove(keys)
         self.model.remove(keys)
 
-    @stateful.precondition(lambda self: len(self.model.rows) == SIZE and self.now % 2)
+    @stateful.precondition(lambda self: len(self.model.rows) == self.size and self.now % 2)
     @stateful.rule()
     def clear(self):
         self.driver.clear()
@@ -131,26 +187,95 @@ class TableMachine(stateful.RuleBasedStateMachine):
         now = None if ahead is None else self.now + ahead
         assert self.driver.evict(now) == self.model.evict(now)
 
-    @stateful.rule(incremental=st.booleans(), evict=st.booleans())
-    def save(self, incremental, evict):
-        step = len(self.saved)
-        self.saver.save(self.sess, self.folder.name, step, incremental=incremental, evict=evict)
+    def interrupt(self, kind, work, seed):
+        """Presses Ctrl-C somewhere in the work, if it is known how long that is."""
+        with_ctrl_c(work, seed % MOMENTS * self.calls.get(kind, 0) // MOMENTS + 1)
+
+    def stored(self):
+        """The folder's newest step, as a dictionary."""
+        keys, values = mxrec.read_table(self.folder.name, "item")
+        return dict(zip(keys.tolist(), values))
+
+    @stateful.rule(seed=seeds, incremental=st.booleans(), evict=st.booleans(), ctrl_c=st.booleans())
+    def save(self, seed, incremental, evict, ctrl_c):
+        step = self.step + 1 + seed % 4
+        step += step == self.highest
+        gone_back = self.step < max(self.saved, default=0)
+        if gone_back:
+            self.look_up([], self.now)  # Without training it would be no rollback.
+
+        def save(evict):
+            self.saver.save(self.sess, self.folder.name, step, incremental=incremental, evict=evict)
+
+        if ctrl_c and self.saved:
+            self.interrupt("save", lambda: save(False), seed)
+            self.agrees()
+            latest, stored = mxrec.latest_step(self.folder.name), self.stored()
+            possible = [self.saved[latest]] if latest in self.saved else []
+            possible += [self.model] if latest == step else []
+            assert any(same_rows(stored, each.contents()) for each in possible)
+            self.events["save stopped" if latest != step else "save ended"] += 1
+        self.calls["save"] = with_ctrl_c(lambda: save(evict))
         if evict:
             self.model.evict()
-        self.saved.append(copy.deepcopy(self.model))
+        assert mxrec.latest_step(self.folder.name) == step
+        assert same_rows(self.stored(), self.model.contents())
+
+        earlier = sorted(self.saved)[1 - KEPT :]
+        if gone_back:
+            earlier = [self.step] if step < max(self.saved) else []
+            self.events["rollback"] += len(earlier)
+        self.saved = {**{key: self.saved[key] for key in earlier}, step: copy.deepcopy(self.model)}
+        self.saved[step].sums = {}
+        self.step, self.highest = step, max(self.highest, step)
 
     @stateful.precondition(lambda self: self.saved)
-    @stateful.rule(back=st.integers(0, 2))
-    def load(self, back):
-        step = max(0, len(self.saved) - 1 - back)
-        assert self.saver.load(self.sess, self.folder.name, step if back else None) == step
-        self.model = copy.deepcopy(self.saved[step])
+    @stateful.rule(seed=seeds, back=st.integers(0, KEPT - 1), ctrl_c=st.booleans())
+    def load(self, seed, back, ctrl_c):
+        step = sorted(self.saved)[max(0, len(self.saved) - 1 - back)]
+
+        def load():
+            assert self.saver.load(self.sess, self.folder.name, step if back else None) == step
+
+        if ctrl_c:
+            self.interrupt("load", load, seed)
+            self.check_after_ctrl_c(self.saved[step], trains=seed % 2)
+        self.calls["load"] = with_ctrl_c(load)
+        self.model, self.step = copy.deepcopy(self.saved[step]), step
+
+    def check_after_ctrl_c(self, loaded, trains):
+        """The table is as it was, or whole, or else empty and refused by saves until it trains."""
+        contents = self.driver.contents()
+        if any(same_rows(contents, each.contents()) for each in (self.model, loaded)):
+            return
+        self.events["load stopped"] += 1
+        self.model = self.new_model()
+        self.agrees()
+        with tempfile.TemporaryDirectory() as other:
+            with pytest.raises(RuntimeError, match="load"):
+                self.saver.save(self.sess, other, 0)
+            if trains:
+                self.train_twice(6)
+                self.saver.save(self.sess, other, 0, evict=False)
+                self.agrees()
 
     @stateful.invariant()
     def agrees(self):
         self.driver.assert_holds(self.model.contents())
-        expected = dict(self.model.counters, size=len(self.model.rows), capacity=SIZE)
+        expected = dict(self.model.counters, size=len(self.model.rows), capacity=self.size)
         assert self.driver.stats(*expected) == expected
+
+
+def same_rows(first, second):
+    return first.keys() == second.keys() and np.allclose(
+        [first[key] for key in second], list(second.values()), rtol=1e-4, atol=2e-5
+    )
+
+
+def first_values(ids, dim):
+    """A first value depends only on the table's name and the id, so a roomy twin supplies them."""
+    with tf.Session(graph=tf.Graph()) as sess:
+        return dict(zip(ids, Driver(sess, dim, len(ids)).lookup(ids)))
 
 
 @pytest.mark.parametrize(
@@ -165,9 +290,7 @@ class TableMachine(stateful.RuleBasedStateMachine):
     ],
 )
 def test_random_operations_agree_with_the_model(runtime, dim, rule, on_full, min_used_times):
-    # A first value depends only on the table's name and the id, so a roomy twin can supply them.
-    with tf.Session(graph=tf.Graph()) as sess:
-        first = dict(zip(IDS, Driver(sess, dim, len(IDS)).lookup(IDS)))
+    first = first_values(IDS, dim)
     arguments = {
         "on_full": on_full,
         "min_used_times": min_used_times,
@@ -175,6 +298,54 @@ def test_random_operations_agree_with_the_model(runtime, dim, rule, on_full, min
         "default_value": 0.5,
     }
     stateful.run_state_machine_as_test(
-        lambda: TableMachine(dim, rule, first, arguments),
+        lambda: TableMachine(dim, SIZE, rule, first, arguments),
         settings=settings(max_examples=3 if IS_NEWEST else 1, stateful_step_count=60),
     )
+
+
+@oldest_and_newest
+@pytest.mark.parametrize(
+    "rule, on_full, min_used_times", [("momentum", "lru", None), ("accumulating", "lfu", 2)]
+)
+def test_a_long_job_on_a_table_that_samples_its_victims(runtime, rule, on_full, min_used_times):
+    random = np.random.RandomState(0)
+    first = first_values([*IDS, *random.randint(100, 2**62, 1200).tolist()], 2)
+    arguments = {"on_full": on_full, "min_used_times": min_used_times, "max_cold_secs": 8}
+    job = TableMachine(2, 300, rule, first, arguments)
+
+    def seed():
+        return random.randint(2**16)
+
+    def chance(share=0.5):
+        return bool(random.random_sample() < share)
+
+    events = [
+        lambda: job.lookup_at_a_wrong_time(seed()),
+        lambda: job.upsert(seed()),
+        lambda: job.remove(seed()),
+        lambda: job.evict(None),
+        *[lambda: job.save(seed(), chance(0.8), chance(), chance())] * 3,
+        *[lambda: job.load(seed(), random.randint(KEPT), chance(0.8))] * 2,
+    ]
+    try:
+        job.leave_the_wall_clock(wrong=True)
+        job.save(0, False, True, False)
+        for _ in range(6):
+            job.train(seed(), 0)
+        for _ in range(KEPT):
+            job.save(3, True, True, False)
+        for _ in range(80):
+            job.train(seed(), random.choice([1, 2, -1]))
+            events[random.randint(len(events))]()
+            job.agrees()
+        for moment in range(MOMENTS):
+            job.train(seed(), 1)
+            job.load(moment, 0, ctrl_c=True)
+    finally:
+        job.teardown()
+    assert all(job.events[kind] for kind in ("rollback", "save stopped", "load stopped")), (
+        job.events
+    )
+    # Chance would give a half, and a table that looked at every row nothing.
+    assert len(job.regrets) > 300 and np.mean(job.regrets) < 0.1
+    assert any(job.regrets) or on_full == "lfu"  # So many rows have the lowest count that all tie.
