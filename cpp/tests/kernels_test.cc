@@ -4,6 +4,8 @@
 
 #include <cmath>
 #include <cstring>
+#include <map>
+#include <numeric>
 #include <random>
 
 #include "core/hash.h"
@@ -64,6 +66,40 @@ TEST_CASE("every SIMD level and architecture gives the same bits") {
     UseSimdLevel(level);
     CAPTURE(level);
     CHECK_EQ(DigestOfResults(), 17003345075784040862u);
+  }
+}
+
+TEST_CASE("every rule, at every level, skips just the rows whose step is not finite") {
+  constexpr int64_t kRows = 70;
+  std::vector<int32_t> slots(kRows);
+  std::iota(slots.rbegin(), slots.rend(), 0);
+  for (const int64_t dim : {1, 29, 512}) {
+    std::map<std::string, std::vector<float>> results;  // By rule: the rows, then their state.
+    for (const std::string& level : SimdLevels()) {
+      UseSimdLevel(level);
+      for (const RuleKernel& rule : ActiveKernels().rules) {
+        CAPTURE(std::string(rule.name));
+        const float hyper[] = {
+            0.1f, rule.name == std::string("ftrl") ? -0.5f : 0.9f, 0.5f, 0.01f, 0.02f, 0.03f};
+        const int64_t width = rule.vectors * dim + rule.scalars;
+        const std::vector<float> before(kRows * (dim + width), 0.5f);
+        std::vector<float> gradients = Numbers(kRows * dim, 1), expected = before, actual = before;
+        const auto step = [&](const std::vector<int32_t>& at, std::vector<float>& all) {
+          return rule.update(
+              {at, gradients.data(), all.data(), all.data() + kRows * dim, dim, hyper, 1});
+        };
+        std::vector<int32_t> spared = slots;
+        for (int64_t i = 0; i < kRows; i += 2) {
+          gradients[i * dim + i / 2 % dim] = i % 4 ? INFINITY : NAN;
+          spared[i] = -1;
+        }
+        CHECK_EQ(step(spared, expected), 0);
+        CHECK_EQ(step(slots, actual), kRows / 2);
+        CHECK(actual == expected);
+        CHECK(actual != before);
+        CHECK(actual == results.emplace(rule.name, actual).first->second);
+      }
+    }
   }
 }
 

@@ -5,9 +5,11 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cmath>
 #include <map>
 #include <random>
 #include <thread>
+#include <utility>
 
 #include "core/pool.h"
 #include "core/registry.h"
@@ -133,6 +135,57 @@ TEST_CASE("an update skips an id that lost its row since, even if it has the sam
   const Lookup again(shard, {7});
   Step(shard, {stale.gradient()});
   CHECK(Export(shard) == Contents{{7, 0}, {8, -1}});
+}
+
+// One run of an update that accumulates. Gives whether it took a step.
+bool Accumulate(Shard& shard, const std::vector<Gradient>& gradients, int64_t runs, int64_t least) {
+  std::vector<int32_t> ticket;
+  std::vector<float> means;
+  const bool due = shard.Accumulate(runs, gradients, least, [&](int64_t ids) {
+    ticket.resize(Ticket::Ints(ids));
+    means.resize(ids * kDim, NAN);
+    return std::pair(ticket.data(), means.data());
+  });
+  Step(shard, {{ticket, {means.data(), int64_t(means.size()) / kDim, kDim}}});
+  return due;
+}
+
+TEST_CASE("accumulated runs train on their mean, less the sums of rows that went") {
+  for (const int64_t least : {0, 20000}) {
+    Shard shard(Options({20000}));
+    std::mt19937_64 random(4);
+    Contents oracle, sums;
+    for (int run = 1; run <= 8; ++run) {
+      const Ids ids = RandomIds(random, 20000), removed = RandomIds(random, 20000, 300);
+      shard.Remove(removed);
+      for (const int64_t id : removed) oracle.erase(id), sums.erase(id);
+      const Lookup plain(shard, ids), pooled(shard, ids, 0, {0, 9, kBatch});
+      CHECK_EQ(Accumulate(shard, {plain.gradient(), pooled.gradient()}, 4, least), run % 4 == 0);
+      for (const int64_t id : ids) oracle.emplace(id, 0), sums[id] += 2;
+      if (run % 4 == 0) {
+        for (const auto& [id, sum] : std::exchange(sums, {})) oracle[id] -= sum / 4;
+      }
+      CHECK(Export(shard) == oracle);
+    }
+  }
+}
+
+TEST_CASE("a suspect time yields to any other, at the ends of the range too") {
+  constexpr int64_t kWall = 1'700'000'000;
+  CHECK(CommonTime(Ids{5, INT64_MAX, 7, INT64_MIN}, kWall) == 7);
+  CHECK(CommonTime(Ids{kWall * 1000, INT64_MAX}, kWall) == INT64_MAX);
+  CHECK(!CommonTime({}, kWall));
+  CHECK(IsSuspect(INT64_MAX, INT64_MIN));
+  CHECK(!IsSuspect(INT64_MIN, INT64_MAX));
+
+  Shard shard(Options({10, 0, 0, 5}));
+  Lookup(shard, {1}, INT64_MAX);
+  Lookup(shard, {2}, 100);
+  Lookup(shard, {3}, 103);
+  Lookup(shard, {4}, INT64_MAX);
+  CHECK_EQ(shard.Clock(), 103);
+  CHECK_EQ(shard.Evict(106), 2);
+  CHECK(Export(shard) == Contents{{3, 0}, {4, 0}});
 }
 
 TEST_CASE("a damaged ticket is refused or harmless") {

@@ -28,6 +28,11 @@ STOCK = [
     ("Ftrl", (0.5,), {"initial_accumulator_value": 0.0, L1: 1.0, L2: 0.5}),
     ("Ftrl", (0.5, -0.3, 0.5, 0.25, 0.125, False, "leader", "n", "z", 0.25), {}),
     ("Ftrl", (0.5,), {"learning_rate_power": 0.0, SHRINKAGE: 0.5}),
+    ("RMSProp", (0.1,), {}),
+    ("RMSProp", (0.1, 0.5, 0.75, 0.25, True, False, "root"), {}),
+    ("RMSProp", (0.1,), {"centered": True, "decay": 0.75, "momentum": 0.5}),
+    ("Adadelta", (), {"learning_rate": 50.0}),
+    ("Adadelta", (0.5, 0.75, 0.25, True, "delta"), {}),
 ]
 
 MODELLED = {
@@ -141,6 +146,39 @@ def test_a_gradient_that_is_not_finite_harms_no_row(sess, warnings_logged, make,
         driver.assert_holds(expected.contents())
     assert driver.stats("nonfinite") == {"nonfinite": 3}
     assert "poisoned" in warnings_logged[0]
+
+
+@pytest.mark.parametrize(
+    "make, huge",
+    [
+        (lambda: mxrec.SGDOptimizer(100.0), 1e37),
+        (lambda: mxrec.MomentumOptimizer(100.0, 0.5), 1e37),
+        (lambda: mxrec.AdagradOptimizer(0.5), 1e20),
+        (lambda: mxrec.RowWiseAdagradOptimizer(0.5), 1e20),
+        (lambda: mxrec.AdamOptimizer(0.5), 1e21),
+        (lambda: mxrec.AdamWOptimizer(0.5, bias_correction="row"), 1e21),
+        (lambda: mxrec.FtrlOptimizer(0.5), 1e20),
+        (lambda: mxrec.RMSPropOptimizer(0.5, centered=True), 1e20),
+        (lambda: mxrec.AdadeltaOptimizer(0.5), 1e20),
+    ],
+)
+def test_a_finite_gradient_whose_step_overflows_is_skipped(sess, warnings_logged, make, huge):
+    # Id `i` gets the huge number in column `i`. The last id's row starts alike and is spared.
+    ids = np.arange(DIM + 1)
+    driver = Driver.holding(sess, np.ones((DIM + 1, DIM)), make())
+    driver.step(ids[:-1], np.eye(DIM) * huge + 1)
+    driver.assert_holds(dict.fromkeys(ids, np.ones(DIM)))
+    assert driver.stats("nonfinite") == {"nonfinite": DIM} and len(warnings_logged) == 1
+    driver.step(ids, np.ones((DIM + 1, DIM)))
+    rows = driver.read(ids)
+    assert (rows != 1).all()
+    assert_close(rows, np.tile(rows[-1], (DIM + 1, 1)))
+
+
+def test_a_huge_step_that_stays_finite_is_taken(sess):
+    driver = Driver.holding(sess, np.zeros((1, DIM)), mxrec.SGDOptimizer(1.0))
+    driver.step([0], np.full(DIM, -3e38))
+    driver.assert_holds({0: np.full(DIM, 3e38)})
 
 
 def test_a_pooled_gradient_that_is_not_finite_stays_in_its_bag(sess):

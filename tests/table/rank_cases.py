@@ -1,0 +1,147 @@
+"""Cases for `test_ranks.py`. Each asserts on every rank of a job."""
+
+import contextlib
+import logging
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import mxrec
+from tests import model
+from tests.distributed.cases import held, on_all_ranks, place, session, start
+from tests.driver import Driver, eighths, run_fails
+
+BACKENDS = ["native", "device"]
+NOW = 1_700_000_000
+
+
+@contextlib.contextmanager
+def job(backend, config=None):
+    """A session on that back end, and the list of the warnings that it logs."""
+    start(backend=backend)
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("mxrec").addHandler(handler)
+    try:
+        with session(config) as sess:
+            yield sess, messages
+    finally:
+        logging.getLogger("mxrec").removeHandler(handler)
+
+
+def assert_copies_equal(driver):
+    rows = sorted((key, row.tobytes().hex()) for key, row in driver.contents().items())
+    first, *others = on_all_ranks([rows, {key: int(n) for key, n in driver.stats().items()}])
+    assert rows and all(other == first for other in others)
+
+
+def copies_stay_equal_with_several_lookups_and_updates_in_a_run():
+    rank, _ = place()
+    random = np.random.RandomState(rank)
+    for backend, on_full in zip(BACKENDS, ["lru", "default"]):
+        with job(backend, tf.ConfigProto(inter_op_parallelism_threads=2)) as (sess, _):
+            driver = Driver(
+                sess,
+                4,
+                300,
+                initializer=lambda shape, dtype: tf.random_normal(shape),
+                distribution_strategy="DP",
+                min_used_times=2,
+                max_cold_secs=3,
+                on_full=on_full,
+            )
+            fed = [tf.placeholder(tf.int64, [None]) for _ in range(4)]
+            # The ranks' ids come ready in opposite orders.
+            ids = list(fed)
+            order = list(range(4))[:: -1 if rank % 2 else 1]
+            for earlier, later in zip(order, order[1:]):
+                with tf.control_dependencies([tf.sort(tf.tile(ids[earlier], [20]))]):
+                    ids[later] = tf.identity(ids[later])
+            losses = [
+                tf.nn.l2_loss(mxrec.embedding_lookup(driver.table, each, now=driver.now) - 1)
+                for each in ids
+            ]
+            adam = mxrec.AdamOptimizer(0.1)
+            train = [adam.minimize(losses[0] + losses[1]), adam.minimize(losses[2]), losses[3]]
+            evict = driver.table.evict()
+            for step in range(25):
+                feeds = {each: random.randint(0, 600, random.randint(200)) for each in fed}
+                fetches = [train, evict] if step % 3 else train[step % 2]
+                sess.run(fetches, {**feeds, driver.now: step})
+            assert_copies_equal(driver)
+            assert driver.stats()["evicted" if on_full == "lru" else "overflowed"] > 0
+
+
+def a_lookup_that_fails_leaves_the_copies_equal_and_usable():
+    with job("native") as (sess, _):
+        sgd = mxrec.SGDOptimizer(1.0)
+        driver = Driver(sess, 1, 4, sgd, distribution_strategy="DP", on_full="error")
+        driver.step([1], [1])
+        both = [mxrec.embedding_lookup(driver.table, ids) for ids in ([2], np.arange(10, 20))]
+        for _ in range(3):
+            with run_fails(tf.errors.ResourceExhaustedError, "full"):
+                sess.run(both)
+            driver.step([1, 2], [1, 1])
+        assert_copies_equal(driver)
+
+
+def skewed_owners_are_reported_and_hashed_ids_are_not():
+    rank, ranks = place()
+    for backend, hashed in [("native", False), ("device", False), ("native", True)]:
+        with job(backend) as (sess, warnings):
+            driver = Driver(sess, 1, 500 * ranks, mxrec.SGDOptimizer(1.0), on_full="lru")
+            ids = np.arange(600) * ranks
+            if hashed:
+                ids = sess.run(tf.strings.to_hash_bucket_fast(tf.as_string(ids), 2**63 - 1))
+            for batch in np.split(ids, 6):
+                driver.step(batch[rank::ranks], np.ones(len(batch[rank::ranks])))
+            if hashed:
+                assert warnings == [] and driver.stats()["evicted"] == 0
+            else:
+                (warning,) = warnings
+                assert '"item"' in warning and "hold 300, 0" in warning and "hash" in warning
+
+
+def one_ranks_suspect_time_counts_as_the_others():
+    rank, ranks = place()
+    for backend, strategy in zip(BACKENDS * 2, ["MP", "MP", "DP", "DP"]):
+        with job(backend) as (sess, warnings):
+            driver = Driver(sess, 1, 100, distribution_strategy=strategy, max_cold_secs=10)
+            driver.lookup([0, 1], NOW)
+            driver.lookup([2, 3], NOW * 1000 if rank else NOW + 5)
+            driver.lookup([4, 5], NOW * 1000)
+            for now, left in [(None, range(6)), (NOW + 11, range(2, 6)), (NOW + 16, ())]:
+                driver.evict(now)
+                assert driver.keys() == held(dict.fromkeys(left), strategy).keys()
+            (warning,) = warnings
+            assert f"now={NOW * 1000}" in warning
+
+
+def weights_are_on_their_owners():
+    _, ranks = place()
+    ids, rows = np.int64([-3, 8, 5, 0, 2**40 + 1]), eighths(0, 5, 2)
+    for backend, strategy in zip(BACKENDS * 2, ["MP", "MP", "DP", "DP"]):
+        with job(backend) as (sess, warnings):
+            driver = Driver(sess, 2, 20, distribution_strategy=strategy, weights=(ids, rows))
+            driver.assert_holds(held(dict(zip(ids.tolist(), rows)), strategy))
+            np.testing.assert_array_equal(driver.read(ids), rows)
+            assert warnings == []
+    with job("native"), pytest.raises(ValueError, match=f"at least {5 * ranks}"):
+        mxrec.get_embedding_table("item", 2, 6, weights=(np.arange(5) * ranks, rows))
+
+
+def accumulated_runs_take_one_step_on_the_mean_of_all_ranks():
+    rank, ranks = place()
+    for backend, strategy in zip(BACKENDS * 2, ["MP", "MP", "DP", "DP"]):
+        with job(backend) as (sess, _):
+            optimizer = mxrec.AdamOptimizer(0.1, accumulation_steps=2)
+            driver = Driver(sess, 2, 40, optimizer, initializer=0.5, distribution_strategy=strategy)
+            expected = model.Model(2, 40, lambda _: [0.5, 0.5], model.adam(0.1), runs=2)
+            for run in range(6):
+                ids = np.random.RandomState(run).randint(12, size=(ranks, 4))
+                gradients = eighths(run, ranks, 4, 2)
+                driver.step(ids[rank], gradients[rank])
+                expected.step(ids.ravel().tolist(), gradients.reshape(-1, 2))
+                driver.assert_holds(held(expected.contents(), strategy))

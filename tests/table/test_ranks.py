@@ -1,0 +1,20 @@
+"""What tables do on several ranks beyond training: the cases are in `rank_cases.py`."""
+
+import pytest
+
+from tests.distributed.cases import assert_passes
+from tests.table import rank_cases
+
+CASES = [
+    rank_cases.copies_stay_equal_with_several_lookups_and_updates_in_a_run,
+    rank_cases.a_lookup_that_fails_leaves_the_copies_equal_and_usable,
+    rank_cases.skewed_owners_are_reported_and_hashed_ids_are_not,
+    rank_cases.one_ranks_suspect_time_counts_as_the_others,
+    rank_cases.weights_are_on_their_owners,
+    rank_cases.accumulated_runs_take_one_step_on_the_mean_of_all_ranks,
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+def test_on_two_ranks(case):
+    assert_passes(case, 2, CASES)
