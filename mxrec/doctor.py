@@ -15,7 +15,8 @@ import tensorflow.compat.v1 as tf
 import mxrec
 from mxrec.backends.device import adapter, placement
 from mxrec.distributed import world
-from mxrec.runtime import ascend, native, state
+from mxrec.distributed.hccl import HcclCommunicator
+from mxrec.runtime import ascend, native, scopes, state
 from mxrec.table.table import StaticEmbTable, parts_of
 
 _STEPS, _BATCH, _BAG, _DIM, _IDS = 6, 32, 4, 8, 300
@@ -103,6 +104,9 @@ def _examine(runtime: state.Runtime) -> bool:
     everyone = world.communicator().gather_values("doctor", checks)
     passed = all(check[1] for of_rank in everyone for check in of_rank)
     if runtime.rank == 0:
+        if runtime.size > 1:
+            over_hccl = isinstance(world.communicator(), HcclCommunicator)
+            _show({"rows travel by": "HCCL" if over_hccl else "MPI"})
         for rank, of_rank in enumerate(everyone):
             for name, good, detail in of_rank:
                 if rank == 0 or not good:
@@ -130,7 +134,7 @@ def _train(ranks: int, own: slice, reload: bool) -> tuple[dict[str, np.ndarray],
     """Trains two tables and a dense weight on a slice of each batch, which `ranks` ranks share."""
     random = np.random.RandomState(0)
     batches = (random.zipf(1.3, (_STEPS, ranks * _BATCH, _BAG)) % _IDS * 7919 - 2**40)[:, own]
-    with tf.Graph().as_default() as graph:
+    with tf.Graph().as_default() as graph, scopes.full_precision():
         first = tf.random_uniform_initializer(-1.0, 1.0)
         plain, pooled = (
             mxrec.get_embedding_table(

@@ -56,13 +56,14 @@ def test_on_ascend_an_op_that_cann_lacks_fails(capsys, npu, tmp_path):
 
 
 def test_on_ascend_only_the_configured_back_end_meets_the_npu(capsys, npu, tmp_path, backend):
-    options = 'npu-options = {precision_mode = "force_fp32"}'
+    options = 'npu-options = {precision_mode = "allow_mix_precision"}'
     (tmp_path / "job.toml").write_text(f'[mxrec]\nbackend = "{backend}"\n{options}')
     status, report = examine(capsys, tmp_path / "job.toml")
     assert status == 0, report
     assert len({op.graph for op in npu.ran}) == 1
     assert any(op.type == "ResourceGather" for op in npu.ran) == (backend == "device")
-    assert npu.start_options["precision_mode"] == b"force_fp32"
+    assert npu.start_options["precision_mode"] == b"allow_mix_precision"
+    assert not npu.lowered
 
 
 @pytest.mark.parametrize("text, cause", [(None, "job.toml"), ('device = "/GPU:99"', "GPU:99")])

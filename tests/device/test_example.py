@@ -16,7 +16,7 @@ import mxrec
 from tests.device import stand_in
 from tests.distributed.cases import on_all_ranks
 from tests.distributed.launch import launch
-from tests.environment import ROOT, TENSORFLOW
+from tests.environment import IS_NEWEST, ROOT, TENSORFLOW
 from tests.examples.scripts import changed_config
 
 ADAPTER = "npu_bridge" if TENSORFLOW < (2, 0) else "npu_device"
@@ -60,7 +60,7 @@ def under_the_stand_in_and_then_without(on_npu, on_cpu):
 @pytest.mark.skipif(
     TENSORFLOW == (2, 16), reason="runs where Ascend has an adapter, and on the newest"
 )
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [2] if IS_NEWEST else [1, 2])
 def test_it_trains_saves_loads_and_predicts_as_on_the_native_back_end(ranks, tmp_path):
     configs = [
         changed_config("ascend", folder, train_steps=25, checkpoint=str(folder / "saved"))

@@ -134,7 +134,11 @@ def the_doctor_passes_over_hccl():
         with mock.patch.object(mxrec, "session_config", lambda: config(THREADS)):
             assert doctor.run(None) == 0, printed.getvalue()
     assert hccl.elements["all_to_all_v"] > 0
-    assert printed.getvalue().endswith("PASS\n") if rank == 0 else not printed.getvalue()
+    assert (
+        re.search("by +HCCL.*PASS\n$", printed.getvalue(), re.S)
+        if rank == 0
+        else not printed.getvalue()
+    )
 
 
 def start_up_options_reach_the_adapter_or_are_reported():
@@ -169,6 +173,16 @@ def hccl_is_used_only_where_it_would_join_the_ranks():
             assert sess.run(mxrec.distributed.allreduce(rank + 1.0)) == 3
         assert bool(npu.elements) == (obstacle is None)
         assert not logged if obstacle is None else re.search(f"by MPI.*{obstacle}", logged[0])
+
+
+def eager_code_leaves_the_adapter_alone_until_a_graph_needs_it():
+    with over_hccl() as npu:
+        if tf.executing_eagerly():
+            assert mxrec.distributed.allreduce(1.0) == 2
+            assert not npu.events
+        with npu_session() as sess:
+            assert sess.run(mxrec.distributed.allreduce(1.0)) == 2
+        assert npu.elements
 
 
 def host_tables_train_beside_a_model_on_the_npu():
@@ -210,6 +224,7 @@ CASES = [
     the_doctor_passes_over_hccl,
     start_up_options_reach_the_adapter_or_are_reported,
     hccl_is_used_only_where_it_would_join_the_ranks,
+    eager_code_leaves_the_adapter_alone_until_a_graph_needs_it,
     host_tables_train_beside_a_model_on_the_npu,
     host_tables_and_sums_need_no_gpu_inside_a_gpus_scope,
 ]
