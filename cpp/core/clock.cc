@@ -27,8 +27,23 @@ std::optional<int64_t> CommonTime(Span<const int64_t> times, int64_t wall_clock)
 
 int64_t Index::Clock() const { return counters_.latest_now ? *counters_.latest_now : WallClock(); }
 
+template <class Chosen>
+void Index::DateRows(int64_t time, const Chosen& chosen) {
+  rows_.ForLiveSlots([&](const std::vector<int32_t>& slots) {
+    for (const int32_t slot : slots) {
+      RowRecord& row = rows_[slot];
+      if (!chosen(row)) continue;
+      row.time = time;
+      row.changed = 1;
+    }
+  });
+}
+
 Index::Timing Index::Advance(const Moment& moment) {
   const int64_t wall = moment.wall_clock.value_or(WallClock());
+  if (moment.wall_clock && std::exchange(dates_again_, false)) {
+    DateRows(wall, [&](const RowRecord& row) { return row.tick == counters_.tick; });
+  }
   std::optional<int64_t>& latest = counters_.latest_now;
   const bool knows_no_other = latest ? IsSuspect(*latest, wall) : counters_.tick == 0;
   Timing timing = {moment.now.value_or(wall), moment.passed_over};
@@ -71,14 +86,7 @@ std::optional<int64_t> Index::LastTrustedTime(int64_t wall_clock) const {
 // Puts `time` in the place of the clock and of every suspect time.
 void Index::Heal(int64_t time, int64_t wall_clock) {
   counters_.latest_now = time;
-  rows_.ForLiveSlots([&](const std::vector<int32_t>& slots) {
-    for (const int32_t slot : slots) {
-      RowRecord& row = rows_[slot];
-      if (!IsSuspect(row.time, wall_clock)) continue;
-      row.time = time;
-      row.changed = 1;
-    }
-  });
+  DateRows(time, [&](const RowRecord& row) { return IsSuspect(row.time, wall_clock); });
 }
 
 }  // namespace mxrec

@@ -275,6 +275,7 @@ void Index::RemoveWaiting(Span<const int64_t> ids) { waiting_.Remove(ids); }
 void Index::Clear() {
   rows_.Clear();
   waiting_.Clear();
+  dates_again_ = false;
   ++epoch_;
 }
 

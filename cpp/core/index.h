@@ -101,6 +101,9 @@ class Index {
   // Heals a suspect clock if the rows show other times, as those of an old checkpoint may. Gives
   // what the clock was then.
   std::optional<int64_t> HealStoredClock();
+  // After an upsert. Each copy of a table has dated its rows by its own wall clock, so the next
+  // lookup that brings the common one dates them again.
+  void DateAgain() { dates_again_ = !counters_.latest_now; }
 
   // For snapshots: see ChangeLog.
   void MarkChanges();
@@ -125,6 +128,8 @@ class Index {
   Timing Advance(const Moment& moment);
   std::optional<int64_t> LastTrustedTime(int64_t wall_clock) const;
   void Heal(int64_t time, int64_t wall_clock);
+  template <class Chosen>
+  void DateRows(int64_t time, const Chosen& chosen);
 
   void RequireRoom(int64_t new_ids) const;
   int64_t CountDeserving(const Groups& groups, int64_t part) const;
@@ -142,6 +147,7 @@ class Index {
   // Moves whenever a slot is freed or `changed` bits are cleared. While it stands, a ticket is good
   // as it is, and its update need not visit the records.
   int64_t epoch_ = 0;
+  bool dates_again_ = false;
 };
 
 }  // namespace mxrec

@@ -190,6 +190,7 @@ bool Shard::HasBeenUsed() const {
 
 void Shard::NoteUpsert(Origin origin) {
   (origin == Origin::kWeights ? has_had_weights_ : provenance_.upserted) = true;
+  index_.DateAgain();
 }
 
 }  // namespace mxrec

@@ -28,8 +28,9 @@ inline Batch BatchInput(Context& context, int index) {
 
 // From the inputs `now`, which may hold several ranks' times, and `wall_clock`, which follows it.
 inline Moment MomentInput(Context& context, int index) {
-  const int64_t wall_clock = Greatest(context, index + 1).value_or(WallClock());
-  const std::optional<int64_t> now = CommonTime(context.Input<int64_t>(index), wall_clock);
+  const std::optional<int64_t> wall_clock = Greatest(context, index + 1);
+  const std::optional<int64_t> now =
+      CommonTime(context.Input<int64_t>(index), wall_clock.value_or(WallClock()));
   const std::optional<int64_t> greatest = Greatest(context, index);
   return {now, wall_clock, now == greatest ? std::nullopt : greatest, context.step()};
 }

@@ -188,6 +188,19 @@ TEST_CASE("a suspect time yields to any other, at the ends of the range too") {
   CHECK(Export(shard) == Contents{{3, 0}, {4, 0}});
 }
 
+TEST_CASE("upserted rows take the wall clock on which the copies of a table next agree") {
+  Shard shard(Options({10, 0, 0, 5}));
+  const int64_t agreed = WallClock() + 1000;
+  std::vector<float> rows(kDim);
+  std::vector<int32_t> ticket(Ticket::Ints(0));
+  shard.Upsert(Ids{1}, {rows.data(), 1, kDim});
+  for (const int64_t wall : {agreed, agreed + 3}) {
+    shard.Lookup({}, Bags(0), {{}, wall}, rows.data(), ticket.data());
+  }
+  CHECK_EQ(shard.Evict(agreed + 5), 0);
+  CHECK_EQ(shard.Evict(agreed + 6), 1);
+}
+
 TEST_CASE("a damaged ticket is refused or harmless") {
   Shard shard(Options({50}));
   std::mt19937_64 random(3);
