@@ -22,11 +22,13 @@ from mxrec.lookup.embeddings import LOCAL_EMBEDDING_COLLECTION, get_sparse_embed
 from mxrec.lookup.plain import embedding_lookup
 from mxrec.lookup.pooled import embedding_lookup_sparse, safe_embedding_lookup_sparse
 from mxrec.optimizers.catalog import (
+    AdadeltaOptimizer,
     AdagradOptimizer,
     AdamOptimizer,
     AdamWOptimizer,
     FtrlOptimizer,
     MomentumOptimizer,
+    RMSPropOptimizer,
     RowWiseAdagradOptimizer,
     SGDOptimizer,
 )
@@ -46,6 +48,7 @@ __all__ = [
     "EMBEDDING_TABLE_COLLECTION",
     "INIT_HASHTABLE_COLLECTION",
     "LOCAL_EMBEDDING_COLLECTION",
+    "AdadeltaOptimizer",
     "AdagradOptimizer",
     "AdamOptimizer",
     "AdamWOptimizer",
@@ -54,6 +57,7 @@ __all__ = [
     "EmbeddingTableSaver",
     "FtrlOptimizer",
     "MomentumOptimizer",
+    "RMSPropOptimizer",
     "RowWiseAdagradOptimizer",
     "SGDOptimizer",
     "Saver",

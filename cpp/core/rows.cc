@@ -24,6 +24,7 @@ Rows::Rows(int64_t capacity, int64_t dim, float default_value)
 
 void Rows::UseLayout(const StateLayout& layout, int64_t slot_end) {
   const bool kept = layout_.Matches(layout);
+  if (!kept) BeforeWritingAll();
   if (layout.width() != layout_.width()) {
     RequireMemory(capacity_ * layout.width() * sizeof(float), "its optimizer's state");
     state_ = Array<float>(capacity_ * layout.width());
@@ -35,6 +36,19 @@ void Rows::UseLayout(const StateLayout& layout, int64_t slot_end) {
   });
 }
 
+std::shared_ptr<Aside> Rows::SetAside(std::vector<int32_t> slots) {
+  BeforeWritingAll();  // Only one is told of writes.
+  const auto aside =
+      std::make_shared<Aside>(std::move(slots), values(0), dim_, state(0), layout_.width());
+  aside_ = aside;
+  return aside;
+}
+
+void Rows::BeforeWritingAll() {
+  if (const std::shared_ptr<Aside> aside = aside_.lock()) aside->PreserveAll();
+  aside_.reset();
+}
+
 void Rows::ResetState(int64_t slot) {
   std::copy(layout_.first.begin(), layout_.first.end(), state(slot));
 }
@@ -43,6 +57,7 @@ void Rows::Start(const Fresh& fresh, const FirstValues& first_values) {
   const int64_t size = fresh.ids.size();
   // Starting a row is the work of several lookups.
   ParallelRanges(size, 256, 8 * size, [&](int64_t i, int64_t end) {
+    BeforeWriting({&fresh.slots[i], end - i});
     for (; i < end; ++i) {
       if (i + 8 < end) {
         Prefetch(values(fresh.slots[i + 8]));

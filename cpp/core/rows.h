@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "core/aside.h"
 #include "core/index.h"
 #include "core/kernels.h"
 #include "core/memory.h"
@@ -49,18 +51,29 @@ class Rows {
   // there is no memory for that, nothing changes.
   void UseLayout(const StateLayout& layout, int64_t slot_end);
 
+  // Keeps these slots' rows as they are now, for as long as the result lives.
+  std::shared_ptr<Aside> SetAside(std::vector<int32_t> slots);
+
+  // Whoever writes through values() or state() calls this first.
+  void BeforeWriting(Span<const int32_t> slots) const {
+    if (const std::shared_ptr<Aside> aside = aside_.lock()) aside->Preserve(slots);
+  }
+
   void ResetState(int64_t slot);
 
   // Gives fresh slots their first values and state.
   void Start(const Fresh& fresh, const FirstValues& first_values);
 
  private:
+  void BeforeWritingAll();
+
   int64_t capacity_;
   int64_t dim_;
   std::vector<float> fills_;
   Array<float> values_;
   Array<float> state_;
   StateLayout layout_;
+  std::weak_ptr<Aside> aside_;
 };
 
 }  // namespace mxrec

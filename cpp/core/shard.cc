@@ -102,7 +102,9 @@ void Shard::Upsert(Span<const int64_t> ids, const Matrix& values, Origin origin)
   Rows& storage = rows();
   const Buffer<int32_t> slots(ids.size);
   const std::lock_guard<FairLock> guard(lock_);
-  for (const int32_t slot : index_.Claim(ids, slots.data()).slots) storage.ResetState(slot);
+  const Fresh fresh = index_.Claim(ids, slots.data());
+  storage.BeforeWriting({slots.data(), ids.size});
+  for (const int32_t slot : fresh.slots) storage.ResetState(slot);
   NoteUpsert(origin);
   for (int64_t i = 0; i < ids.size; ++i) {
     std::copy_n(values.data + i * values.dim, values.dim, storage.values(slots[i]));

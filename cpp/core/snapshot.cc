@@ -50,6 +50,13 @@ int64_t PastTick(int64_t tick, const Counters& counters) {
   return std::clamp<int64_t>(tick, 0, counters.tick);
 }
 
+void WriteColumns(const RowRecord& row, int64_t i, const ColumnsOut& out) {
+  out.ids[i] = row.id;
+  out.counts[i] = row.count;
+  out.ticks[i] = row.tick;
+  out.times[i] = row.time;
+}
+
 }  // namespace
 
 std::string Base(Shard& shard) {
@@ -112,13 +119,7 @@ std::vector<int32_t> Snapshot::NextWaiting(int64_t& cursor, int64_t most) const 
 
 void Snapshot::ReadRecords(Span<const int32_t> slots, const ColumnsOut& out) const {
   const IdMap<RowRecord>& rows = shard().index().rows();
-  for (int64_t i = 0; i < slots.size; ++i) {
-    const RowRecord& row = rows[slots[i]];
-    out.ids[i] = row.id;
-    out.counts[i] = row.count;
-    out.ticks[i] = row.tick;
-    out.times[i] = row.time;
-  }
+  for (int64_t i = 0; i < slots.size; ++i) WriteColumns(rows[slots[i]], i, out);
 }
 
 void Snapshot::ReadRows(Span<const int32_t> slots, float* values, float* state) const {
@@ -158,6 +159,23 @@ void Snapshot::Commit(const std::string& base) {
   if (shard_->lineage().marks == mark_) CommitLocked(base);
 }
 
+RowsAside::RowsAside(const Snapshot& snapshot)
+    : shard_(snapshot.shared()), records_(snapshot.row_count()) {
+  int64_t cursor = 0;
+  aside_ = shard_->rows().SetAside(snapshot.NextRows(cursor, INT32_MAX));
+  const IdMap<RowRecord>& rows = shard_->index().rows();
+  ParallelRanges(size(), 16384, size(), [&](int64_t i, int64_t end) {
+    for (; i < end; ++i) records_[i] = rows[aside_->slots()[i]];
+  });
+}
+
+void RowsAside::Take(int64_t begin, int64_t end, const ColumnsOut& out, float* values,
+                     float* state) {
+  Require(begin >= 0 && begin <= end && end <= size(), "its snapshot has ", size(), " rows");
+  for (int64_t i = begin; i < end; ++i) WriteColumns(records_[i], i - begin, out);
+  aside_->Take(begin, end, values, state);
+}
+
 Restore::Restore(std::shared_ptr<Shard> shard, const Counters& counters, const StateLayout& layout)
     : HeldShard(std::move(shard)) {
 #define MXREC_CHECK(name)                                                                  \
@@ -193,6 +211,7 @@ void Restore::PutRows(Span<const int32_t> slots, const float* values, const floa
   const int64_t dim = options().dim;
   const int64_t width = rows.layout().width();
   ParallelRanges(slots.size, 1024, slots.size, [&](int64_t i, int64_t end) {
+    rows.BeforeWriting({slots.data + i, end - i});
     for (; i < end; ++i) {
       std::copy_n(values + i * dim, dim, rows.values(slots[i]));
       std::copy_n(state + i * width, width, rows.state(slots[i]));

@@ -10,6 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "core/aside.h"
+#include "core/buffer.h"
 #include "core/shard.h"
 
 namespace mxrec {
@@ -43,6 +45,7 @@ class HeldShard {
   // Throws once closed.
   Shard& shard() const;
   const ShardOptions& options() const { return shard_->options(); }
+  const std::shared_ptr<Shard>& shared() const { return shard_; }
 
  protected:
   void Release();
@@ -81,6 +84,24 @@ class Snapshot : public HeldShard {
  private:
   bool incremental_;
   int64_t mark_;
+};
+
+// A snapshot's rows with their records, which outlive its hold on the shard.
+class RowsAside {
+ public:
+  explicit RowsAside(const Snapshot& snapshot);
+
+  int64_t size() const { return aside_->slots().size(); }
+  int64_t width() const { return aside_->width(); }
+  const ShardOptions& options() const { return shard_->options(); }
+
+  // Each row can be taken once.
+  void Take(int64_t begin, int64_t end, const ColumnsOut& out, float* values, float* state);
+
+ private:
+  std::shared_ptr<Shard> shard_;
+  Buffer<RowRecord> records_;
+  std::shared_ptr<Aside> aside_;
 };
 
 class Restore : public HeldShard {

@@ -118,6 +118,7 @@ int64_t Shard::ApplyGradient(const Ticket& ticket, const float* gradient, bool r
       std::copy_n(ticket.slots + grouping.starts[part], size, slots.data());
     }
     SumPart(grouping, part, gradient, dim, sums.data());
+    rows_->BeforeWriting({slots.data(), size});
     nonfinite += rule.update({{slots.data(), size},
                               sums.data(),
                               rows_->values(0),

@@ -20,8 +20,8 @@ using Column = py::array_t<T, py::array::c_style>;
 using Released = py::call_guard<py::gil_scoped_release>;
 using NamedCounters = std::map<std::string, int64_t>;
 
-template <class Body>
-auto Unlocked(const HeldShard& held, const Body& body) {
+template <class Held, class Body>
+auto Unlocked(const Held& held, const Body& body) {
   const py::gil_scoped_release release;
   return AboutTable(held.options().name, body);
 }
@@ -71,6 +71,16 @@ py::tuple ReadRows(const Snapshot& snapshot, int64_t cursor, int64_t most) {
     std::copy(slots.begin(), slots.end(), Put<int32_t>(chunk, "slots", {size}));
   }
   return py::make_tuple(chunk, cursor);
+}
+
+py::tuple TakeRows(RowsAside& aside, int64_t cursor, int64_t most) {
+  const int64_t size = std::max<int64_t>(std::min(most, aside.size() - cursor), 0);
+  py::dict chunk;
+  const ColumnsOut columns = PutColumns(chunk, size, true);
+  float* values = Put<float>(chunk, "values", {size, aside.options().dim});
+  float* state = Put<float>(chunk, "state", {size, aside.width()});
+  Unlocked(aside, [&] { aside.Take(cursor, cursor + size, columns, values, state); });
+  return py::make_tuple(chunk, cursor + size);
 }
 
 py::tuple ReadWaiting(const Snapshot& snapshot, int64_t cursor, int64_t most) {
@@ -171,6 +181,12 @@ void Bind(py::module_& module) {
            })
       .def("commit", &Snapshot::Commit, Released())
       .def("close", &Snapshot::Close);
+
+  py::class_<RowsAside>(module, "RowsAside")
+      .def(py::init([](const Snapshot& snapshot) {
+        return Unlocked(snapshot, [&] { return std::make_unique<RowsAside>(snapshot); });
+      }))
+      .def("read_rows", TakeRows);
 
   py::class_<Restore>(module, "Restore")
       .def(py::init(&BeginRestore))

@@ -14,16 +14,12 @@ A tick is the ordinal of the training lookup that last saw the id.
 from __future__ import annotations
 
 import abc
-import collections
 import dataclasses
-from typing import Any, ContextManager, Dict, Iterable, Iterator, TypeVar
+from typing import ContextManager, Dict, Iterator
 
 import numpy as np
 
 Chunk = Dict[str, np.ndarray]
-T = TypeVar("T")
-
-_ASIDE_CHUNK_ROWS = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,53 +74,12 @@ class Snapshot(abc.ABC):
     def commit(self, base: str) -> None:
         """Makes this moment the base of later deltas, under a name. Works after the scope ends."""
 
+    @abc.abstractmethod
     def set_aside(self) -> Snapshot:
         """This moment, to be read once after the scope ends, while the shard moves on."""
-        return SetAside(self, emptying(self.rows(_ASIDE_CHUNK_ROWS)))
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Frees what was set aside. `commit` still works."""
-
-
-def emptying(chunks: Iterable[T]) -> Iterator[T]:
-    """Takes all chunks now, and later lets go of each as it gives it."""
-    kept = collections.deque(chunks)
-    return (kept.popleft() for _ in range(len(kept)))
-
-
-class SetAside(Snapshot):
-    """A snapshot in memory of its own. Its chunks have the size in which they were taken."""
-
-    def __init__(self, source: Snapshot, rows: Iterator[Chunk]) -> None:
-        self.progress, self.incremental = source.progress, source.incremental
-        self.size, self.row_count = source.size, source.row_count
-        self.waiting_count, self.removed_count = source.waiting_count, source.removed_count
-        self.removed_waiting_count = source.removed_waiting_count
-        self._source = source
-        self._groups: dict[str, Iterator[Any]] = {
-            "rows": rows,
-            "waiting": emptying(source.waiting(_ASIDE_CHUNK_ROWS)),
-            "removed": emptying(source.removed(_ASIDE_CHUNK_ROWS)),
-            "removed_waiting": emptying(source.removed_waiting(_ASIDE_CHUNK_ROWS)),
-        }
-
-    def rows(self, chunk_rows: int) -> Iterator[Chunk]:
-        return self._groups.pop("rows")
-
-    def waiting(self, chunk_rows: int) -> Iterator[Chunk]:
-        return self._groups.pop("waiting")
-
-    def removed(self, chunk_rows: int) -> Iterator[np.ndarray]:
-        return self._groups.pop("removed")
-
-    def removed_waiting(self, chunk_rows: int) -> Iterator[np.ndarray]:
-        return self._groups.pop("removed_waiting")
-
-    def commit(self, base: str) -> None:
-        self._source.commit(base)
-
-    def close(self) -> None:
-        self._groups.clear()
 
 
 class Restore(abc.ABC):
@@ -159,6 +114,14 @@ class Contents(abc.ABC):
     @abc.abstractmethod
     def mark_interrupted(self, empty: bool) -> None:
         """Notes that a load gave up on it and, if asked, empties it."""
+
+    @abc.abstractmethod
+    def keep_weights(self) -> bool:
+        """If it holds its `weights=` and nothing else, lets them stand for a load, and says so."""
+
+    @abc.abstractmethod
+    def warn_if_never_filled(self, action: str) -> None:
+        """Warns, once, if it was never trained, loaded or upserted."""
 
     @abc.abstractmethod
     def clock(self) -> int:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from typing import Any, Callable, Iterator
 
 import numpy as np
 
+from mxrec.backends.aside import SetAside
 from mxrec.backends.contents import NO_PROGRESS, Chunk, Contents, Progress, Restore, Snapshot
 from mxrec.backends.interface import STATS
 from mxrec.runtime.native import core
@@ -50,6 +52,9 @@ class IndexSnapshot(Snapshot):
     def commit(self, base: str) -> None:
         self._held.commit(base)
 
+    def set_aside(self) -> Snapshot:
+        return SetAside(self, functools.partial(_chunks, core.RowsAside(self._held).read_rows))
+
 
 class IndexRestore(Restore):
     def __init__(self, held: Any) -> None:
@@ -77,6 +82,12 @@ class IndexContents(Contents):
             with self.restore(NO_PROGRESS):
                 pass
         core.mark_interrupted(self.serial)
+
+    def keep_weights(self) -> bool:
+        return core.keep_weights(self.serial)
+
+    def warn_if_never_filled(self, action: str) -> None:
+        core.warn_if_never_filled(self.serial, action)
 
     def clock(self) -> int:
         return core.clock(self.serial)

@@ -8,6 +8,7 @@ from typing import Sequence, Tuple
 from mxrec.backends.contents import Contents
 from mxrec.checkpoint import signals
 from mxrec.distributed import lockstep
+from mxrec.runtime.native import core
 from mxrec.table.shards import shard_of
 from mxrec.table.table import TableParts
 
@@ -32,7 +33,11 @@ def evict(tables: Live, *, unless_just_loaded: bool, way_out: str = "evict=False
         return None if unless_just_loaded and contents.is_just_loaded() else contents.clock()
 
     clocks = signals.together("save: reading the clocks", lambda: [clock(c) for _, c in tables])
-    due = [(*live, max(times)) for live, times in zip(tables, zip(*clocks)) if None not in times]
+    due = [
+        (*live, core.common_time(times))
+        for live, times in zip(tables, zip(*clocks))
+        if None not in times
+    ]
     outcomes = signals.together("save: evicting", lambda: [c.evict(now) for _, c, now in due])
     if not lockstep.is_first():
         return

@@ -55,7 +55,7 @@ class IdSet:
             same, free = held == ids, held == _EMPTY
             found[which[same]] = True
             if add:
-                takers = np.flatnonzero(free)
+                takers = np.flatnonzero(free & ~same)
                 places.put(at[takers], ids[takers], mode="wrap")
                 free[takers] = places.take(at[takers], mode="wrap") == ids[takers]  # One wins.
             unsettled = np.flatnonzero(~(same | free))

@@ -215,6 +215,8 @@ class _Reader:
         return self._restoration.began
 
     def restore(self, contents: Contents, resuming: bool) -> None:
+        if not self._chain and contents.keep_weights():
+            return
         action, total = f"loading {self.name}", self._restoration.row_count
         base = self._base if resuming else ""
         with progress.bar(action, total, lockstep.is_first(), unit=" rows") as advance:

@@ -30,6 +30,7 @@ def pack(
             for name, array in chunk.items():
                 rest[name][: len(array)] = array
                 rest[name] = rest[name][len(array) :]
+    parts_of(table).warn_if_accumulating(header.progress.counters)
     return {"format": FORMAT, **header.to_json()}, arrays
 
 

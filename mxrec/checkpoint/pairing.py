@@ -118,7 +118,7 @@ class Variables:
 
     def _make_latest(self, this: Save, earlier: list[str]) -> None:
         assert self.state_path
-        paths = [os.path.abspath(path) for path in [*earlier, self._staged(this)]]
+        paths = [os.path.relpath(path, self.folder.path) for path in [*earlier, self._staged(this)]]
         state = tf.train.generate_checkpoint_state_proto(
             os.path.abspath(self.folder.path), paths[-1], paths
         )

@@ -18,7 +18,7 @@ from mxrec.table.table import StaticEmbTable, TableParts, parts_of
 
 _LOG = logging.getLogger("mxrec")
 
-_SAME_ON_ALL_RANKS = ("step", "tick")
+_SAME_ON_ALL_RANKS = ("step", "tick", "accumulated")
 _OF_ONE_SHARD = ("row_hand", "waiting_hand")
 
 

@@ -18,7 +18,8 @@ from mxrec.table.shards import shard_of
 from mxrec.table.table import TableParts
 
 _LOG = logging.getLogger("mxrec")
-_LOOKUPS_OF_A_TRAINING_JOB = 10
+# From 100 on, the core has warned already.
+_LOOKUPS_OF_A_SHORT_JOB = range(10, 100)
 
 
 class Writer:
@@ -90,7 +91,7 @@ class Writer:
             entry = self._stream(snapshot, shown=lockstep.is_first())
         overlap.for_each(self._paths, files.sync)  # Training has the table back by now.
         self._snapshot = snapshot
-        self._warn_if_untrained(snapshot)
+        self._warn(snapshot)
         return {"base": base if snapshot.incremental else "", "entry": entry}
 
     def _write_fixed(self) -> dict[str, Any]:
@@ -103,7 +104,7 @@ class Writer:
             )
         entry = self._stream(self._snapshot, shown=False)
         overlap.for_each(self._paths, files.sync)
-        self._warn_if_untrained(self._snapshot)
+        self._warn(self._snapshot)
         return {"base": base, "entry": entry}
 
     def release(self) -> None:
@@ -111,11 +112,12 @@ class Writer:
         if self._snapshot is not None:
             self._snapshot.close()
 
-    def _warn_if_untrained(self, snapshot: Snapshot) -> None:
-        """A stock optimizer trains the rest of a model and leaves its tables out without a word."""
+    def _warn(self, snapshot: Snapshot) -> None:
         counters = snapshot.progress.counters
+        self._table.warn_if_accumulating(counters)
+        # A stock optimizer trains the rest of a model and leaves its tables out without a word.
         untouched = self._table.rule is None and counters["step"] == 0
-        if untouched and counters["tick"] >= _LOOKUPS_OF_A_TRAINING_JOB:
+        if untouched and counters["tick"] in _LOOKUPS_OF_A_SHORT_JOB:
             _LOG.warning(
                 "%sit has had %d training lookups and no update; train it with one of mxrec's "
                 "optimizers, or look it up with training=False",

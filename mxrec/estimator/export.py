@@ -91,7 +91,9 @@ class Export:
             name = opened and self._matching.stored_name(
                 table.spec.name, opened.folder, opened.manifest, live
             )
-            if opened and name:
+            if not name and table.spec.weights is not None:
+                ids, chunks = table.spec.weights.ids, [table.spec.weights.rows]
+            elif opened and name:
                 links = opened.folder.chain(opened.manifest, name)
                 source = opened.folder.describe(opened.step)
                 restoring.check_dimension(table, [link.shards for link in links], source)

@@ -156,7 +156,7 @@ def _alike(first: SparseOptimizer, second: SparseOptimizer) -> bool:
     def same(one: Any, other: Any) -> bool:
         if compat.is_schedule(one) and type(one) is type(other):
             return one is other or one.get_config() == other.get_config()
-        return one is other or (isinstance(one, (str, bool, float)) and one == other)
+        return one is other or (isinstance(one, (str, int, float)) and one == other)
 
     ours, theirs = first.get_config(), second.get_config()
     return type(first) is type(second) and all(same(ours[key], theirs[key]) for key in ours)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import traceback
 from typing import Any, Callable, ContextManager, Mapping, NoReturn
 
@@ -51,8 +52,8 @@ def export_collection_as_names(key: str) -> None:
     ops.register_proto_function(
         key,
         proto_type=tf.NameAttrList,
-        to_proto=lambda item, export_scope=None: tf.NameAttrList(name=item.name),
-        from_proto=lambda proto, import_scope=None: proto.name,
+        to_proto=lambda item, export_scope=None: tf.NameAttrList(name=getattr(item, "name", item)),
+        from_proto=lambda proto, import_scope=None: posixpath.join(import_scope or "", proto.name),
     )
 
 

@@ -94,6 +94,7 @@ def _chunk_rows(table: TableParts) -> int:
 
 def write_shard(table: TableParts, contents: Contents, folder: Path) -> None:
     """Leaves this rank's ids and rows in a folder, where `merge_shards` finds them."""
+    contents.warn_if_never_filled("an export")
     part, _ = shard_of(table)
     if part != world.communicator().rank:  # A copy of rank 0's.
         return

@@ -31,7 +31,11 @@ def check_session(table: TableParts, sess: Any) -> None:
 
 
 def _contents(tables: Sequence[TableParts], sess: tf.Session | None) -> list[Contents]:
-    return [table.store.contents(sess) for table in tables]
+    """In one run, as TensorFlow prunes the whole graph for each."""
+    if sess is None:
+        return [table.store.contents(None) for table in tables]
+    handles = sess.run([table.store.locator for table in tables])
+    return [table.store.contents(sess, int(handle)) for table, handle in zip(tables, handles)]
 
 
 def _is_initialized(table: TableParts, sess: tf.Session | None) -> bool:

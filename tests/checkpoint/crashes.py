@@ -8,6 +8,7 @@ import random
 import shutil
 import signal
 import sys
+import threading
 from unittest import mock
 
 from mxrec import cli
@@ -35,6 +36,36 @@ def watching(before):
 
     with mock.patch.multiple(os, **{name: wrap(name, getattr(os, name)) for name in CALLS}):
         yield
+
+
+def moments_of(save, folder, copies):
+    """Copies of the folder as a kill would leave it, wherever a save has changed it."""
+    found, busy = {}, threading.RLock()
+    copying = False
+
+    def copy(*_):
+        nonlocal copying
+        with busy:
+            listing = tuple(
+                (name, (folder / name).stat().st_size) for name in jobs.names_in(folder)
+            )
+            if not copying and listing not in found:
+                copying, found[listing] = True, copies / str(len(found))
+                shutil.copytree(folder, found[listing])
+                copying = False
+
+    def after_calls(frame, event, argument):  # TensorFlow's writes do not pass through `os`.
+        if event == "return" and frame.f_code.co_filename.endswith("file_io.py"):
+            copy()
+
+    sys.setprofile(after_calls)
+    try:
+        with watching(copy):
+            save()
+    finally:
+        sys.setprofile(None)
+    copy()
+    return list(found.values())
 
 
 class Scene:

@@ -9,6 +9,7 @@ from typing import Any, ContextManager, Iterator, NamedTuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from mxrec.backends.aside import SetAside, copied
 from mxrec.backends.contents import Chunk, Progress, Restore, Snapshot
 from mxrec.backends.device.matrix import Matrices, Matrix, split_state
 from mxrec.backends.index_contents import IndexContents, IndexRestore, IndexSnapshot
@@ -75,6 +76,9 @@ class DeviceSnapshot(IndexSnapshot):
 
     def rows(self, chunk_rows: int) -> Iterator[Chunk]:
         return map(self._with_rows, super().rows(chunk_rows))
+
+    def set_aside(self) -> Snapshot:
+        return SetAside(self, copied(self.rows))  # The host hears of a device's writes too late.
 
     def _with_rows(self, chunk: Chunk) -> Chunk:
         slots, places, extras, state_slots = core.device_locate(self._held, chunk.pop("slots"))
