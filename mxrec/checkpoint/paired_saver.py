@@ -9,7 +9,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.checkpoint import files, prefixes
+from mxrec.checkpoint import files, prefixes, scaffolding
 from mxrec.checkpoint.matching import Matching
 from mxrec.checkpoint.pairing import Variables, check_restorable
 from mxrec.checkpoint.pairs import Pairs
@@ -62,7 +62,6 @@ class Saver(tf.train.Saver):
         self._needs_filler = var_list is None and "saver_def" not in arguments
         if var_list is not None and not var_list:
             var_list = self._fill()
-        self._pairs.initialize_with_variables(tf.get_default_graph())
         super().__init__(var_list, **arguments)
 
     def build(self) -> None:
@@ -71,6 +70,7 @@ class Saver(tf.train.Saver):
             compat.set_saved_variables(self, self._fill())
         self._needs_filler = False
         super().build()
+        scaffolding.initialize_only_when_fresh(self._pairs.tables(tf.get_default_graph()))
 
     def _fill(self) -> dict[str, Any]:
         """TensorFlow writes no checkpoint without a variable, and a model may have only tables."""

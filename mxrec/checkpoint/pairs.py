@@ -7,7 +7,6 @@ from typing import Any, Callable, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.device import adapter
 from mxrec.checkpoint import manifest, prefixes, sharing, signals, turns
 from mxrec.checkpoint.folder import check_step
 from mxrec.checkpoint.loading import Loading
@@ -15,9 +14,9 @@ from mxrec.checkpoint.matching import Matching
 from mxrec.checkpoint.pairing import Variables
 from mxrec.checkpoint.saver import agree, check_tables
 from mxrec.checkpoint.saving import Saving
-from mxrec.runtime import checks, compat
+from mxrec.runtime import checks
 from mxrec.table.registry import get_existing_tables
-from mxrec.table.table import StaticEmbTable, parts_of
+from mxrec.table.table import StaticEmbTable
 
 
 class Pairs:
@@ -36,19 +35,6 @@ class Pairs:
         with graph.as_default():
             found = self._given or get_existing_tables()
         return check_tables(found) if found else []
-
-    def initialize_with_variables(self, graph: tf.Graph) -> None:
-        """A monitored session runs TensorFlow's table initializers after a restore too.
-
-        On Ascend a table that holds rows refuses that. So there its init op moves to those that
-        are run only where nothing is restored.
-        """
-        listed = graph.get_collection_ref(tf.GraphKeys.TABLE_INITIALIZERS)
-        for table in self.tables(graph) if adapter.in_use() else ():
-            initializer = parts_of(table).store.initializer
-            if initializer in listed:
-                listed.remove(initializer)
-                compat.initialize_with_variables(initializer)
 
     def save(
         self, sess: tf.Session, describe: Callable[[], tuple[int, Variables]], **options: Any

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import posixpath
 import traceback
-from typing import Any, Callable, ContextManager, Mapping, NoReturn
+from typing import Any, Callable, ContextManager, Mapping, NoReturn, Sequence
 
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 from tensorflow.python.client import session
 from tensorflow.python.framework import errors_impl, ops
-from tensorflow.python.ops import resources
 
 # The base class of variables, and the `where` that broadcasts, under names that 1.15 has too.
 Variable = tf2.Variable
@@ -90,11 +89,6 @@ def set_saved_variables(saver: tf.train.Saver, var_list: Any) -> None:
     saver._var_list = var_list
 
 
-def initialize_with_variables(initializer: tf.Operation) -> None:
-    """Has a monitored session run an op whenever it initializes the global variables."""
-    resources.register_resource(initializer, initializer, tf.constant(True))
-
-
 class IdleSession(session.SessionInterface):
     """Lets `tf.train.Saver.save` name a checkpoint and keep its books, and write no variable."""
 
@@ -123,6 +117,12 @@ def refuse_stock_estimator_export(about: str) -> None:
 def add_control_input(op: tf.Operation, earlier: tf.Operation) -> None:
     """Makes an op that no session has run yet wait for another."""
     op._add_control_input(earlier)
+
+
+def set_control_inputs(op: tf.Operation, earlier: Sequence[tf.Operation]) -> None:
+    """Replaces all that an op waits for. No session may have run it yet."""
+    op._remove_all_control_inputs()
+    op._add_control_inputs(earlier)
 
 
 class KerasVariableHooks:
