@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import zlib
 from typing import Callable, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -30,6 +31,10 @@ class DataParallel(SpanningStore):
     strategy = "DP"
 
     def __init__(self, spec: ShardSpec, backend: Backend, communicator: Communicator) -> None:
+        self._weights = "none"
+        if spec.weights is not None:
+            ids, rows = spec.weights
+            self._weights = f"of checksum {zlib.crc32(rows.ravel(), zlib.crc32(ids)):08x}"
         first = spec.first_values
         if first.block is not None:
             first = dataclasses.replace(first, block=functools.partial(self._agree, first.block))
@@ -92,6 +97,9 @@ class DataParallel(SpanningStore):
         evicted, _, ended = self._turns.take("time of eviction", [self._eviction_time(now)], evict)
         with self._backend.host(), tf.control_dependencies(ended):
             return tf.identity(evicted)
+
+    def _describe(self) -> str:
+        return f"{super()._describe()}, weights {self._weights}"
 
     def _agree(self, block: Callable[[], tf.Tensor]) -> tf.Tensor:
         """Rank 0's first values, on every rank."""

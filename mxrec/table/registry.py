@@ -87,9 +87,8 @@ def get_embedding_table(
         if name in tables:
             _warn_of_differences(parts_of(tables[name]).spec, arguments)
             return tables[name]
-        listed = tf.get_collection_ref(EMBEDDING_TABLE_COLLECTION)
-        if len(listed) > len(tables) and name in listed:
-            raise _imported([name])
+        if len(tf.get_collection_ref(EMBEDDING_TABLE_COLLECTION)) > len(tables):
+            _keep_clear_of_imports(name)
         table = tables[name] = StaticEmbTable(make_spec(name, arguments), len(tables))
         tf.add_to_collection(EMBEDDING_TABLE_COLLECTION, table)
         # The second is what MonitoredTrainingSession runs in each new session.
@@ -136,6 +135,17 @@ def get_existing_tables() -> list[StaticEmbTable]:
     if listed and not tables:
         raise _imported(listed)
     return tables
+
+
+def _keep_clear_of_imports(name: str) -> None:
+    imported = [
+        each for each in tf.get_collection(EMBEDDING_TABLE_COLLECTION) if isinstance(each, str)
+    ]
+    if name in imported:
+        raise _imported([name])
+    if any(each.endswith(f"/{name}") for each in imported):
+        # An import_scope renames ops, but not the variables that they share with their namesakes.
+        tf.get_default_graph().unique_name(f"mxrec_{name}")
 
 
 def _imported(names: Sequence[str]) -> RuntimeError:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import tempfile
 
 import numpy as np
 import pytest
@@ -11,9 +12,9 @@ import mxrec
 from tests import model
 from tests.distributed.cases import held, on_all_ranks, place, session, start
 from tests.driver import Driver, eighths, run_fails
+from tests.table.test_suspect_times import NOW, spoil_clock
 
 BACKENDS = ["native", "device"]
-NOW = 1_700_000_000
 
 
 @contextlib.contextmanager
@@ -119,8 +120,20 @@ def one_ranks_suspect_time_counts_as_the_others():
             assert f"now={NOW * 1000}" in warning
 
 
+def a_shard_that_cannot_heal_its_stored_clock_does_not_empty_the_others():
+    rank, _ = place()
+    with job("native") as (sess, _), tempfile.TemporaryDirectory() as own:
+        driver = Driver(sess, 1, 100, max_cold_secs=10)
+        driver.lookup([0, 1], NOW)
+        spoil_clock(sess, driver, 1)  # The only row of its shard.
+        assert driver.evict() == 0
+        mxrec.EmbeddingTableSaver([driver.table]).save(sess, on_all_ranks(own)[0], 1)
+        assert driver.keys() == {rank}
+        on_all_ranks("the folder may go")
+
+
 def weights_are_on_their_owners():
-    _, ranks = place()
+    rank, ranks = place()
     ids, rows = np.int64([-3, 8, 5, 0, 2**40 + 1]), eighths(0, 5, 2)
     for backend, strategy in zip(BACKENDS * 2, ["MP", "MP", "DP", "DP"]):
         with job(backend) as (sess, warnings):
@@ -128,6 +141,8 @@ def weights_are_on_their_owners():
             driver.assert_holds(held(dict(zip(ids.tolist(), rows)), strategy))
             np.testing.assert_array_equal(driver.read(ids), rows)
             assert warnings == []
+    with job("native") as (sess, _), run_fails(tf.errors.InvalidArgumentError, "agree.*weights"):
+        Driver(sess, distribution_strategy="DP", weights=rows + rank).lookup([1])
     with job("native"), pytest.raises(ValueError, match=f"at least {5 * ranks}"):
         mxrec.get_embedding_table("item", 2, 6, weights=(np.arange(5) * ranks, rows))
 

@@ -22,6 +22,13 @@ def test_reading_a_table_that_nothing_has_filled_warns(sess, warnings_logged):
     assert_one(warnings_logged, "never trained, loaded or upserted", "mxrec.Saver")
 
 
+def test_so_does_exporting_it(sess, tmp_path, warnings_logged):
+    driver = Driver(sess)
+    rows = mxrec.embedding_lookup(driver.table, driver.ids, training=False)
+    mxrec.export_saved_model(sess, tmp_path / "export", {"ids": driver.ids}, {"rows": rows})
+    assert_one(warnings_logged, "never trained, loaded or upserted", "export")
+
+
 def test_reading_a_table_that_was_filled_in_any_way_does_not(sess, tmp_path, warnings_logged):
     trained, upserted, loaded = (Driver(sess, name=name) for name in "abc")
     trained.lookup([1])

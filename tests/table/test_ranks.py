@@ -10,6 +10,7 @@ CASES = [
     rank_cases.a_lookup_that_fails_leaves_the_copies_equal_and_usable,
     rank_cases.skewed_owners_are_reported_and_hashed_ids_are_not,
     rank_cases.one_ranks_suspect_time_counts_as_the_others,
+    rank_cases.a_shard_that_cannot_heal_its_stored_clock_does_not_empty_the_others,
     rank_cases.weights_are_on_their_owners,
     rank_cases.accumulated_runs_take_one_step_on_the_mean_of_all_ranks,
 ]

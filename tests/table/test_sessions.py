@@ -159,9 +159,10 @@ def test_a_meta_graph_in_a_scope_leaves_room_for_tables_of_the_same_names(sess):
         small_model()
         exported = tf.train.export_meta_graph()
     tf.train.import_meta_graph(exported, import_scope="teacher")
-    driver = Driver.holding(sess, [[5.0]])
+    sess.run(tf.tables_initializer())
+    driver = Driver.holding(sess, [[5.0, 6.0]])
     assert mxrec.get_existing_tables() == [driver.table]
-    driver.assert_holds({0: [5.0]})
+    driver.assert_holds({0: [5.0, 6.0]})
 
 
 def test_a_tracer_that_reads_locals_does_not_disturb_a_new_table(native_sess):

@@ -90,8 +90,8 @@ def test_a_reload_remembers_which_times_were_seen(sess, driver, tmp_path):
     assert_goes_after(driver, NOW, {1, 2, 3})
 
 
-def spoil_as_the_first_release_did(sess, driver, key):
-    """Leaves the shard as a load would of a checkpoint in which `key` was read at a wrong time."""
+def spoil_clock(sess, driver, key):
+    """As if loaded from an old checkpoint, in which `key` had been read at a wrong time."""
     contents = parts_of(driver.table).store.contents(sess)
     with contents.snapshot() as snapshot:
         progress, (rows,) = snapshot.progress, snapshot.rows(100)
@@ -106,7 +106,7 @@ def test_a_stored_clock_is_healed_from_the_rows(sess, driver, tmp_path, warnings
     driver.lookup([1], NOW - 5)
     driver.lookup([0, 2], NOW)
     driver.lookup([3], NOW)
-    spoil_as_the_first_release_did(sess, driver, 3)
+    spoil_clock(sess, driver, 3)
     if first != "save":
         driver.lookup([], WRONG if first == "suspect lookup" else NOW - 100)
     mxrec.EmbeddingTableSaver([driver.table]).save(sess, tmp_path, 1)

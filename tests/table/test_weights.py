@@ -60,6 +60,18 @@ def test_a_load_replaces_the_weights(sess, tmp_path):
         driver.assert_holds({1: [1, 2], 9: [3, 4]})
 
 
+def test_a_new_table_keeps_its_weights_when_the_job_resumes(sess, tmp_path, warnings_logged):
+    step = tf.train.create_global_step()
+    old = Driver(sess, name="old")
+    mxrec.EmbeddingTableSaver([old.table]).save(sess, tmp_path, 50)
+    new = Driver(sess, 2, 8, mxrec.SGDOptimizer(1.0), weights=MATRIX)
+    mxrec.EmbeddingTableSaver([old.table, new.table]).load(sess, tmp_path, missing="empty")
+    sess.run(step.assign(50))
+    new.step([0], [1, 1])
+    new.assert_holds({**dict(enumerate(MATRIX)), 0: MATRIX[0] - 1})
+    assert warnings_logged == []
+
+
 def test_the_graph_holds_no_copy_of_the_weights(sess):
     matrix = eighths(0, 50_000, 16)
     driver = Driver(sess, 16, len(matrix), weights=matrix)
