@@ -135,7 +135,7 @@ template <class Rule>
 __attribute__((flatten)) int64_t Update(const RowUpdate& update) {
   const Rule rule(update.hyper, update.step);
   const Span<const int32_t> slots = update.slots;
-  const int64_t dim = update.dim;
+  int64_t dim = update.dim;  // Not const, on which GCC 7 crashes in the generic lambdas below.
   const int64_t width = Rule::kVectors * dim + Rule::kScalars;
   const int64_t ahead = RowsAhead(dim + width);
   float* const rows = update.rows;
