@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import tensorflow.compat.v1 as tf
 
 import mxrec
 from tests.environment import HAS_KERAS_3, ROOT
@@ -27,6 +28,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
         for example in examples(page):
             if "keras" in example and not HAS_KERAS_3:
                 pytest.skip("the rest of this page needs Keras 3")
+            if "tf.estimator" in example and not hasattr(tf, "estimator"):
+                pytest.skip("this page needs Estimators")
             if "mxrec.init(" in example:
                 mxrec.shutdown()
             exec(compile(example, str(page), "exec"), names)

@@ -3,35 +3,46 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Dict, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec.checkpoint import restoring, signals
-from mxrec.checkpoint.header import FORMAT, Header, check_format
+from mxrec.checkpoint.header import FORMAT, Header, Layout, check_format
 from mxrec.checkpoint.pieces import Piece, chunks_of
+from mxrec.runtime import tensors
 from mxrec.table.shards import check_session, initialized_contents, live_contents
 from mxrec.table.table import StaticEmbTable, parts_of
 
 _LOG = logging.getLogger("mxrec")
 
 
+# Given a shard's header and the layouts of its arrays, makes what takes them by slices.
+Allocate = Callable[[Dict[str, Any], Dict[str, Layout]], Dict[str, Any]]
+
+
+def _in_memory(header: dict[str, Any], layouts: dict[str, Layout]) -> dict[str, np.ndarray]:
+    return {name: tensors.aligned(shape, dtype) for name, (dtype, shape) in layouts.items()}
+
+
 def pack(
-    table: StaticEmbTable, sess: tf.Session | None = None
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    table: StaticEmbTable, sess: tf.Session | None = None, allocate: Allocate = _in_memory
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """One moment of this rank's shard. It evicts nothing and leaves the base of deltas alone."""
     (contents,) = live_contents([parts_of(table)], sess)
     with signals.deferred(), contents.snapshot() as snapshot:
         header = Header.of(snapshot, table.dim)
-        arrays = {name: np.empty(shape, dtype) for name, (dtype, shape) in header.arrays().items()}
-        rest = dict(arrays)
+        stored = {"format": FORMAT, **header.to_json()}
+        arrays = allocate(stored, header.arrays())
+        starts = dict.fromkeys(arrays, 0)
         for chunk in chunks_of(snapshot, header):
+            signals.safe_point()
             for name, array in chunk.items():
-                rest[name][: len(array)] = array
-                rest[name] = rest[name][len(array) :]
+                arrays[name][starts[name] : starts[name] + len(array)] = array
+                starts[name] += len(array)
     parts_of(table).warn_if_accumulating(header.progress.counters)
-    return {"format": FORMAT, **header.to_json()}, arrays
+    return stored, arrays
 
 
 def unpack(

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from mxrec.backends.contents import NO_PROGRESS
 from mxrec.checkpoint import evicting, packing
-from mxrec.checkpoint.header import GROUPS, Header
+from mxrec.checkpoint.header import GROUPS, Header, Layout
 from mxrec.keras import callers, receipts
 from mxrec.keras.anchor import Anchor
 from mxrec.optimizers.base import SparseOptimizer
@@ -86,14 +86,27 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
         self.anchor.trainable = self.parts.spec.trainable and any(u.trainable for u in self.users)
 
     def save_own_variables(self, store: Any) -> None:
-        for name, array in self._save().items():
-            store[name] = array
+        def allocate(header: dict[str, Any], layouts: dict[str, Layout]) -> dict[str, Any]:
+            store[_HEADER] = self._encode(header)
+            # Straight into the file where that can be, as the store would copy each array twice.
+            group = compat.keras_hdf5_group(store)
+            return {
+                name: np.empty(shape, dtype)
+                if group is None
+                else group.create_dataset(name, shape, dtype)
+                for name, (dtype, shape) in layouts.items()
+            }
+
+        self._prepare_save()
+        _, arrays = packing.pack(self.table, allocate=allocate)
+        for name in [name for name in arrays if isinstance(arrays[name], np.ndarray)]:
+            store[name] = arrays.pop(name)
 
     def load_own_variables(self, store: Any) -> None:
         names = store.keys()
         self._load({name: np.asarray(store[name]) for name in names}, "the Keras file")
 
-    def _save(self) -> dict[str, np.ndarray]:
+    def _prepare_save(self) -> None:
         if shard_of(self.parts)[1] > 1:
             raise RuntimeError(
                 f"{self.parts.about}this file would hold only one of its shards; save the tables "
@@ -106,9 +119,10 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
         if evicts and state.current().size == 1:
             live = list(zip([self.parts], live_contents([self.parts], None)))
             evicting.evict(live, unless_just_loaded=True, way_out="evict_on_save=False")
-        header, arrays = packing.pack(self.table)
-        header["next_receipt"] = self.anchor.ledger.next_place
-        return {_HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays}
+
+    def _encode(self, header: dict[str, Any]) -> np.ndarray:
+        text = json.dumps({**header, "next_receipt": self.anchor.ledger.next_place})
+        return np.frombuffer(text.encode(), np.uint8)
 
     def _load(self, arrays: Mapping[str, np.ndarray], source: str) -> None:
         try:
@@ -126,13 +140,15 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
         if not tf.executing_eagerly():
             raise RuntimeError(f"{self.parts.about}save or restore it outside tf.function")
         # A restore calls this too, only to learn the names and types.
-        restoring = callers.in_module(*compat.RESTORING_MODULES)
-        arrays = {} if restoring else self._save()
         with tf.device(HOST):
-            return {
-                _key(name): tf.constant(arrays.get(name, np.zeros(0, dtype)))
-                for name, dtype in _DTYPES.items()
-            }
+            tensors = {name: tf.constant(np.zeros(0, dtype)) for name, dtype in _DTYPES.items()}
+            if not callers.in_module(*compat.RESTORING_MODULES):
+                self._prepare_save()
+                header, arrays = packing.pack(self.table)
+                tensors[_HEADER] = tf.constant(self._encode(header))
+                for name, array in arrays.items():  # Unlike tf.constant, this makes no copy.
+                    tensors[name] = tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+        return {_key(name): tensor for name, tensor in tensors.items()}
 
     def from_tensors(self, tensors: Mapping[str, tf.Tensor]) -> None:
         self._load({name: np.asarray(tensors[_key(name)]) for name in _DTYPES}, "the checkpoint")

@@ -46,6 +46,11 @@ def keras_sublayers(layer: Any) -> list[Any]:
     return layer._flatten_layers()
 
 
+def keras_hdf5_group(store: Any) -> Any:
+    """The group behind a layer's store once it has an entry, if the file is one of HDF5."""
+    return store._h5_entry_group if type(store).__name__ == "H5IOStore" else None
+
+
 def export_collection_as_names(key: str) -> None:
     """Lets a collection of objects with a `name` into a meta graph, which then holds the names."""
     ops.register_proto_function(

@@ -16,13 +16,12 @@ from mxrec.backends.contents import Contents
 from mxrec.checkpoint import signals
 from mxrec.distributed import world
 from mxrec.lookup.reader import Read, clip_rows
-from mxrec.runtime import checks, compat
+from mxrec.runtime import checks, compat, tensors
 from mxrec.table.shards import shard_of
 from mxrec.table.table import TableParts
 
 _CHUNK_BYTES = 2**22
 _RUN_BYTES = 2**28
-_ALIGNMENT = 64
 
 
 def variable_names(table_name: str) -> tuple[str, str]:
@@ -128,17 +127,9 @@ def arrange(
     order = np.argsort(ids)
     places = np.empty_like(order)
     places[order] = np.arange(len(ids))
-    rows = _aligned_rows(len(ids) + 2, table.spec.dimension)
+    rows = tensors.aligned((len(ids) + 2, table.spec.dimension), np.float32)
     rows[-2], rows[-1] = table.spec.default_value, 0.0
     for chunk in chunks:
         rows[places[: len(chunk)]] = chunk
         places = places[len(chunk) :]
     return np.append(ids[order], np.int64(checks.INT64_MAX)), rows
-
-
-def _aligned_rows(count: int, dim: int) -> np.ndarray:
-    """Uninitialized rows, which a session can be fed without a copy."""
-    size = 4 * count * dim
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(np.float32).reshape(count, dim)

@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import os
 import shutil
+import signal
 from unittest import mock
 
 import numpy as np
@@ -121,19 +123,40 @@ def three_ranks(root):
     return seen
 
 
-def hooked_steps(folder, last_step):
+def hooked_steps(folder, last_step, sigterm_at=None, **options):
     with tf.Graph().as_default():
         step = tf.train.get_or_create_global_step()
         table = mxrec.get_embedding_table("item", 1, 10, initializer=0.0)
         loss = -mxrec.embedding_lookup(table, [0, 1])
         update = mxrec.SGDOptimizer(1.0).minimize(loss, step)
-        hooks = [CheckpointHook(folder, save_secs=0), tf.train.StopAtStepHook(last_step=last_step)]
+        hooks = [CheckpointHook(folder, **options), tf.train.StopAtStepHook(last_step=last_step)]
         steps = 0
         with tf.train.MonitoredTrainingSession(hooks=hooks) as sess:
             while not sess.should_stop():
+                if steps == sigterm_at and mxrec.get_rank_id() == 1:
+                    os.kill(os.getpid(), signal.SIGTERM)
                 sess.run(update)
                 steps += 1
     return steps
+
+
+def paired_steps(folder):
+    """Saves three steps with `mxrec.Saver`, and goes back to the second."""
+    rank = mxrec.get_rank_id()
+    with session() as sess:
+        job = Job(sess, initializer=0.5, **CHURN)
+        with sess.graph.as_default():
+            own = tf.Variable(0)
+            saver = mxrec.Saver(max_to_keep=2, full_every=2)
+        for step in range(1, 7):
+            ids, gradients, now = batch(step)
+            job.step(ids[rank::2], gradients[rank::2], now)
+            own.load(step + 100 * rank, sess)
+            if step % 2 == 0:
+                saver.save(sess, folder / "model", step)
+        refusal = failure(saver.save, sess, folder / "model", 7 + rank)
+        saver.restore(sess, folder / "model-4")
+        return refusal, sess.run(own), job.contents()
 
 
 def two_ranks(root):
@@ -142,7 +165,16 @@ def two_ranks(root):
         pair = Pair(sess, ("DP", "MP"))
         seen = {"step": pair.saver.load(sess, root / "ckpt"), "loaded": pair.state()}
         pair.train_and_save(root / "ckpt", range(7, 11))
-    seen["hooked"] = [hooked_steps(root / "hooked", last_step) for last_step in (2, 3)]
+        for step in (12, 14):  # The second save waits for the first, and steps run beside both.
+            pair.train(step - 1), pair.train(step)
+            pair.saver.save(sess, root / "beside", step, incremental=True, wait=False)
+        pair.train(15)
+    seen["hooked"] = [hooked_steps(root / "hooked", last, save_secs=0) for last in (2, 3)]
+    seen["pre-empted"] = [
+        hooked_steps(root / "pre-empted", 5, sigterm_at, save_on_sigterm=sigterm_at is not None)
+        for sigterm_at in (2, None)
+    ]
+    seen["paired"] = paired_steps(root / "paired")
     return seen
 
 
@@ -162,11 +194,8 @@ def on_two(root, on_three):
 
 
 def test_three_ranks_store_what_one_would_and_resume_bit_for_bit(root, on_three):
-    expected = model_after(6).contents()
     for name in "ab":
-        keys, values = read_table(root / "ckpt", name, 6)
-        assert sorted(keys) == sorted(expected)
-        assert_close(values, [expected[key] for key in keys.tolist()])
+        assert_stores(root / "ckpt", name, model_after(6).contents(), 6)
     assert [base_step(root / "ckpt", 6, table) for table in (0, 1)] == [4, 4]
     assert len(list(root.glob("ckpt/mxrec-2/*.rows.ids.npy"))) == 3 + 1
     assert all(seen["resumed"] for seen in on_three)
@@ -228,3 +257,32 @@ def test_a_save_is_whole_on_all_ranks_if_it_must_be_on_one(root, on_three):
 def test_the_hook_resumes_on_two_ranks(root, on_two):
     assert [seen["hooked"] for seen in on_two] == [[2, 1], [2, 1]]
     np.testing.assert_array_equal(read_table(root / "hooked", "item")[1], [[6], [6]])
+
+
+def test_sigterm_to_one_rank_saves_and_stops_both(root, on_two):
+    assert [seen["pre-empted"] for seen in on_two] == [[3, 2], [3, 2]]
+    np.testing.assert_array_equal(read_table(root / "pre-empted", "item")[1], [[10], [10]])
+
+
+def assert_stores(path, name, expected, step=None):
+    keys, values = read_table(path, name, step)
+    assert sorted(keys) == sorted(expected)
+    assert_close(values, [expected[key] for key in keys.tolist()])
+
+
+def test_two_ranks_save_beside_training(root, on_two):
+    for name in "ab":
+        for step in (12, 14):
+            assert_stores(root / "beside", name, model_after(step).contents(), step)
+    assert base_step(root / "beside", 14) == 12
+
+
+def test_two_ranks_keep_pairs_with_the_variables_of_the_first(root, on_two):
+    expected = model_after(4).contents()
+    for rank, (refusal, variable, rows) in enumerate(seen["paired"] for seen in on_two):
+        assert "global_step must be the same on all ranks" in refusal and variable == 4
+        assert sorted(rows) == sorted(key for key in expected if key % 2 == rank)
+        assert_close(list(rows.values()), [expected[key] for key in rows])
+    latest = tf.train.latest_checkpoint(str(root / "paired"))
+    assert_stores(latest, "item", model_after(6).contents())
+    assert not (root / "paired" / "model-2.index").exists()

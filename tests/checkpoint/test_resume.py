@@ -211,3 +211,26 @@ def test_a_packed_table_goes_on_bit_for_bit_and_a_damaged_one_is_refused(new_job
     put()
     assert resumed.train(4, 5, 6) == steady.train(4, 5, 6)
     assert resumed.bits() == steady.bits()
+
+
+def test_a_renamed_table_keeps_all_its_state_and_a_new_one_starts_empty(new_job, tmp_path):
+    old = new_job(initializer=0.5, **CHURN)
+    old.train(1, 2, 3)
+    old.save(tmp_path, 3)
+    renamed = new_job(name="film", initializer=0.5, **CHURN)
+    new = jobs.Job(renamed.sess, name="new")
+    new.fill([1])
+    saver = EmbeddingTableSaver([renamed.table, new.table])
+    for arguments, message in [
+        ({"rename": {"film": "item"}}, '"new": it is not in step 3.*missing="empty"'),
+        ({"missing": "empty", "rename": {"item": "film"}}, 'rename has the key "item"'),
+        ({"missing": "empty", "rename": {"film": "itme"}}, '"itme": it is not in step 3'),
+        ({"missing": "skip"}, "missing must be one of"),
+        ({"rename": ["film"]}, "rename must be a dict"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            saver.load(new.sess, tmp_path, **arguments)
+    assert saver.load(new.sess, tmp_path, missing="empty", rename={"film": "item"}) == 3
+    assert new.size() == 0 and renamed.train(4, 5) == old.train(4, 5)
+    saver.save(new.sess, tmp_path, 5, incremental=True, evict=False)
+    assert bits_of(*read_table(tmp_path, "film")) == old.bits()

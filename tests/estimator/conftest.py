@@ -1,3 +1,5 @@
 import tensorflow.compat.v1 as tf
 
-collect_ignore = [] if hasattr(tf, "estimator") else ["test_modes.py", "test_ranks.py"]
+collect_ignore = (
+    [] if hasattr(tf, "estimator") else ["test_example.py", "test_modes.py", "test_ranks.py"]
+)

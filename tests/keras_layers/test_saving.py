@@ -1,6 +1,7 @@
 """Saved, loaded and cloned models carry their tables."""
 
 import json
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -92,6 +93,60 @@ def test_a_save_evicts_unless_the_layer_is_frozen(way, tmp_path):
     assert rows_of(layer).keys() == {1, 2, 3}
     layer.trainable = True
     assert rows_of(way(model, tmp_path).layers[0]).keys() == rows_of(layer).keys() == {2, 3}
+
+
+@ways
+def test_a_save_spares_a_table_that_was_not_trained_since_its_load(way, tmp_path, warnings_logged):
+    model = regression(min_used_times=None, max_cold_secs=10, evict_on_save=False)
+    model.optimizer.build(model.trainable_variables)
+    model.layers[0](np.array([[1, 2]]), now=100, training=True)
+    model.layers[0](np.array([[3, 3]]), now=200, training=True)
+    loaded = by_keras_file(model, tmp_path)
+    layer = loaded.layers[0]
+    assert not layer.evict_on_save
+    layer.evict_on_save = True
+    assert rows_of(way(loaded, tmp_path).layers[0]).keys() == {1, 2, 3} and not warnings_logged
+    layer(np.array([[3, 3]]), now=200, training=True)
+    assert rows_of(way(loaded, tmp_path).layers[0]).keys() == {3}
+    (warning,) = warnings_logged
+    assert "evicted 2 of 3 rows, over half" in warning and "evict_on_save=False" in warning
+
+
+def test_a_save_spares_the_rows_that_early_stopping_restored(tmp_path):
+    model, stopping = (
+        regression(min_used_times=None, max_cold_secs=10),
+        callbacks.EarlyStopping("loss", restore_best_weights=True),
+    )
+    model.layers[0](np.array([[1, 2]]), now=100, training=True)
+    model.layers[0](np.array([[3, 3]]), now=200, training=True)
+    stopping.set_model(model)
+    stopping.on_train_begin()
+    stopping.on_epoch_end(0, {"loss": 1.0})
+    model.layers[0](np.array([[4, 4]]), now=201, training=True)
+    stopping.on_train_end()
+    assert rows_of(by_keras_file(model, tmp_path).layers[0]).keys() == {1, 2, 3}
+
+
+@pytest.mark.parametrize("name, copies", [("m.weights.h5", 0.5), ("m.keras", 1.5), ("m", 1.5)])
+def test_a_save_holds_one_copy_of_a_table_at_most(tmp_path, monkeypatch, name, copies):
+    monkeypatch.setattr("mxrec.checkpoint.pieces.CHUNK_BYTES", 2**18)
+    rows = np.ones((20_000, 64), np.float32)
+    model = on_ids(layers.Embedding(64, len(rows), weights=rows))
+    saves = {"m.keras": model.save, "m": tf.train.Checkpoint(layer=model.layers[-1]).save}
+    tracemalloc.start()
+    try:
+        saves.get(name, model.save_weights)(str(tmp_path / name))
+        assert tracemalloc.get_traced_memory()[1] < copies * rows.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+def test_weights_in_several_files_carry_the_table(tmp_path):
+    model, other = regression(), fresh()
+    train(model, 0)
+    model.save_weights(tmp_path / "model.weights.json", max_shard_size=0.001)
+    other.load_weights(tmp_path / "model.weights.json")
+    assert_equal_models(model, other)
 
 
 def test_a_restore_that_waits_for_its_layer_fills_it(tmp_path):

@@ -1,0 +1,147 @@
+"""How saves, loads, exports and checks grow with the job, and how long a save pauses training.
+
+python -m benchmarks.growth [--toy] [--folder FOLDER]
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Callable, Iterator
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+import mxrec
+from benchmarks import figures, inputs, machine
+from benchmarks.figures import Figure
+from mxrec import cli
+
+_BATCH = 500_000
+
+
+def _seconds(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> float:
+    start = time.perf_counter()
+    call(*arguments, **keywords)
+    return time.perf_counter() - start
+
+
+class _Job:
+    """Tables that Adam trains on fed ids, in a session."""
+
+    def __init__(self, sess: tf.Session, count: int, rows: int, dim: int) -> None:
+        self.sess, self.ids = sess, tf.placeholder(tf.int64, [None])
+        tables = [mxrec.get_embedding_table(f"t{n}", dim, rows) for n in range(count)]
+        self.output = tf.add_n([mxrec.embedding_lookup(table, self.ids) for table in tables])
+        self._step = mxrec.AdamOptimizer().minimize(tf.reduce_sum(self.output))
+        self.saver = mxrec.EmbeddingTableSaver(tables)
+        sess.run(mxrec.get_init_hashtable_op())
+
+    def train(self, numbers: np.ndarray) -> None:
+        for start in range(0, len(numbers), _BATCH):
+            self.sess.run(self._step, {self.ids: inputs.ids_of(numbers[start : start + _BATCH])})
+
+
+@contextlib.contextmanager
+def _job(count: int, rows: int, dim: int) -> Iterator[_Job]:
+    with tf.Graph().as_default(), tf.Session() as sess:
+        job = _Job(sess, count, rows, dim)
+        job.train(np.arange(rows))
+        yield job
+
+
+def many_tables(size: int, folder: Path) -> dict[str, float]:
+    with _job(size, 100, 4) as job, tf.Session() as fresh:
+        return {
+            "first save": _seconds(job.saver.save, job.sess, folder, 1),
+            "first load": _seconds(job.saver.load, fresh, folder),
+        }
+
+
+def export(size: int, folder: Path) -> dict[str, float]:
+    with _job(size, 100, 4) as job:
+        signature = {"ids": job.ids}, {"rows": job.output}
+        return {"export": _seconds(mxrec.export_saved_model, job.sess, folder, *signature)}
+
+
+def delta(size: int, folder: Path) -> dict[str, float]:
+    with _job(1, size, 1) as job:
+        job.saver.save(job.sess, folder, 1)
+        job.train(np.arange(size))
+        job.saver.save(job.sess, folder, 2, incremental=True)
+        return {"load": _seconds(job.saver.load, job.sess, folder)}
+
+
+def chain(size: int, folder: Path) -> dict[str, float]:
+    with _job(1, 20_000, 16) as job:
+        for step in range(size):
+            job.train(np.random.default_rng(step).choice(20_000, 5000))
+            job.saver.save(job.sess, folder, step, incremental=True)
+    with contextlib.redirect_stdout(io.StringIO()):
+        return {"mxrec verify": _seconds(cli.main, ["verify", str(folder)])}
+
+
+def growth(scratch: Path, toy: bool, rounds: int) -> Iterator[Figure]:
+    for case, measure, size in [
+        ("tables", many_tables, 1 if toy else 26),
+        ("tables", export, 1 if toy else 13),
+        ("rows in a delta", delta, 100 if toy else 2_000_000),
+        ("steps in a chain", chain, 1 if toy else 10),
+    ]:
+        found = []
+        for each in [size, *[size, 10 * size] * rounds]:  # The first only warms up.
+            found.append(measure(each, scratch / "run"))
+            shutil.rmtree(scratch / "run")
+        for name in found[0]:
+            ratios = [large[name] / small[name] for small, large in zip(found[1::2], found[2::2])]
+            yield Figure(f"{10 * size:,} {case}, over {size:,}", name, ratios, "×", at_most=13)
+
+
+def pause(scratch: Path, rows: int, rounds: int) -> Iterator[Figure]:
+    random, steps = np.random.default_rng(0), iter(range(10**6))
+    with _job(1, rows, 16) as job:
+        saver = mxrec.EmbeddingTableSaver(mxrec.get_existing_tables(), max_to_keep=1)
+        for case, incremental in (("a whole save", False), ("a delta of 5% of the rows", True)):
+            ratios, memory = [], []
+            for _ in range(rounds):
+                taken = []
+                for wait in (True, False):
+                    saver.save(job.sess, scratch, next(steps))
+                    job.train(random.choice(rows, rows // 20, replace=False))
+                    before, start = machine.resident_bytes(), time.perf_counter()
+                    machine.reset_peak()
+                    future = saver.save(
+                        job.sess, scratch, next(steps), incremental=incremental, wait=wait
+                    )
+                    taken.append(time.perf_counter() - start)
+                while not future.done():
+                    job.train(random.zipf(1.05, 100_000) % rows)
+                future.result()
+                ratios.append(taken[1] / taken[0])
+                memory.append((machine.peak_bytes() - before) / 1e6)
+            yield Figure(case, "pause with wait=False, over waiting", ratios, "×", at_most=0.2)
+            yield Figure(case, "extra memory while training goes on", memory, " MB")
+
+
+def run(scratch: Path, toy: bool) -> list[Figure]:
+    rounds = 1 if toy else 3
+    return [*growth(scratch, toy, rounds), *pause(scratch, 1000 if toy else 4_000_000, rounds)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.growth", description=__doc__)
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, to check that it runs")
+    parser.add_argument("--folder", default=".", help="on the disk to time (default: this one)")
+    options = parser.parse_args()
+    mxrec.init()
+    with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
+        print(figures.table(run(Path(scratch), options.toy)))
+
+
+if __name__ == "__main__":
+    main()
