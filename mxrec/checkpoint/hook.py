@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
@@ -13,6 +14,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.checkpoint import manifest, upkeep
 from mxrec.checkpoint.folder import Folder, names_in
+from mxrec.checkpoint.opening import Place
 from mxrec.checkpoint.pairing import Variables, check_restorable
 from mxrec.checkpoint.pairs import Pairs
 from mxrec.checkpoint.saver import check_max_to_keep
@@ -97,11 +99,12 @@ class CheckpointHook(tf.train.SessionRunHook):
         if self._save_on_sigterm:
             stop_requested()  # From here on, SIGTERM does not end the process.
         found = self._step(session)
-        step = lockstep.on_first("hook: finding the step", lambda: self._choose(found))
         self._pairs.saves = 0
-        if step is not None:
-            self._restore(session, step, found)
-        elif found:
+        with contextlib.ExitStack() as reading:
+            step = lockstep.on_first("hook: finding the step", lambda: self._hold(found, reading))
+            if step is not None:
+                self._restore(session, step, found)
+        if step is None and found:
             _LOG.warning(
                 "the session starts at step %d, but %s has no tables to restore", found, self._path
             )
@@ -138,23 +141,28 @@ class CheckpointHook(tf.train.SessionRunHook):
     def _prefix(self, step: int) -> str:
         return os.path.join(self._path, f"mxrec-dense-{step}")
 
-    def _choose(self, found: int) -> int | None:
-        """The step to restore. `found` is the one that the session has restored of its own."""
-        steps = Folder(self._path).by_age()
+    def _hold(self, found: int, reading: contextlib.ExitStack) -> int | None:
+        """The step to restore, which another job's saves leave alone while `reading` lasts.
+
+        `found` is the step that the session has restored of its own.
+        """
+        place = Place(self._path)
+        steps = place.steps()
         if not steps:
             return None
-        if found and not self._trains:  # An evaluation of the checkpoint that it was given.
-            if found in steps:
-                return found
-            if found < steps[-1]:
-                _LOG.warning(
-                    "the session has the variables of step %d, but %s has no tables of that step, "
-                    "so both are now of step %d; mxrec.Saver keeps tables with every checkpoint",
-                    *(found, self._path, steps[-1]),
-                )
-        if found > steps[-1] and os.path.exists(f"{self._prefix(steps[-1])}.index"):
-            _LOG.warning("the variables go back from step %d to the tables' %d", found, steps[-1])
-        return steps[-1]
+        evaluating = found > 0 and not self._trains  # The checkpoint that it was given.
+        step = reading.enter_context(
+            place.open(found if evaluating and found in steps else None)
+        ).step
+        if evaluating and found < step:
+            _LOG.warning(
+                "the session has the variables of step %d, but %s has no tables of that step, so "
+                "both are now of step %d; mxrec.Saver keeps tables with every checkpoint",
+                *(found, self._path, step),
+            )
+        elif found > step and os.path.exists(f"{self._prefix(step)}.index"):
+            _LOG.warning("the variables go back from step %d to the tables' %d", found, step)
+        return step
 
     def _restore(self, session: tf.Session, step: int, found: int) -> None:
         prefix = self._prefix(step)

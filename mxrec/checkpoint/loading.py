@@ -41,7 +41,7 @@ class Loading:
     Attributes:
       keep_state: false leaves the optimizer's state and step behind.
       resuming: false for a warm start, which makes neither a base for deltas nor a rollback.
-      once_checked: called on all ranks after the checks, and before any table changes.
+      restore_variables: called on all ranks after the checks, and before any table changes.
     """
 
     tables: Sequence[StaticEmbTable]
@@ -51,7 +51,7 @@ class Loading:
     matching: Matching = dataclasses.field(default_factory=Matching)
     keep_state: bool = True
     resuming: bool = True
-    once_checked: Callable[[], Any] = lambda: None
+    restore_variables: Callable[[], Any] | None = None
 
     def run(self) -> int:
         """Collective, in a `turns.turn`. Gives the step."""
@@ -72,6 +72,11 @@ class Loading:
             def choose() -> tuple[bool, Save]:
                 place = Place(self.path)
                 if place.is_prefix and self.matching.missing == "empty" and not place.steps():
+                    _LOG.warning(
+                        'the checkpoint %s has no tables at all, so with missing="empty" they all '
+                        "start anew; if it was copied, copy PREFIX.* and the folders mxrec-STEP",
+                        place.path,
+                    )
                     return True, _NO_TABLES.save
                 opened.append(stack.enter_context(place.open(self.step)))
                 return place.is_prefix, opened[0].manifest.save
@@ -103,7 +108,6 @@ class Loading:
                 reader.check(self.keep_state)
 
         signals.together("load: checking the files", check)
-        self.once_checked()
         parts = [parts_of(table) for table in self.tables]
         live: list[Contents] = []
         signals.together(
@@ -111,6 +115,9 @@ class Loading:
             lambda: live.extend(initialized_contents(parts, self.sess)),
         )
         change.begin(folder.describe(this.step), list(zip(readers, live)))
+        if self.restore_variables is not None:
+            self.restore_variables()
+            change.began = True
         for reader, contents in zip(readers, live):
             change.current = reader
             _loaded.pop(contents.serial, None)
@@ -154,16 +161,16 @@ class _Change:
     def __init__(self) -> None:
         self._source = ""
         self._tables: list[tuple[_Reader, Contents]] = []
-        self._began = False  # In an earlier attempt.
+        self.began = False  # With the variables, or in an earlier attempt.
         self.current: _Reader | None = None
         self.done: list[str] = []
 
     def begin(self, source: str, tables: list[tuple[_Reader, Contents]]) -> None:
-        self._began = self._has_changed_any()
+        self.began = self._has_changed_any()
         self._source, self._tables, self.done = source, tables, []
 
     def _has_changed_any(self) -> bool:
-        return self._began or any(reader.began for reader, _ in self._tables)
+        return self.began or any(reader.began for reader, _ in self._tables)
 
     def give_up(self, error: BaseException) -> None:
         """Keeps a mix of old, new and empty tables from being saved, and says what is left."""

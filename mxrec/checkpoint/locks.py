@@ -16,6 +16,8 @@ from typing import Iterator
 from mxrec.checkpoint import files, signals
 
 FOLDER_LOCK = "mxrec.lock"
+# A save keeps readers from a manifest only while it replaces or removes that.
+_REPLACING_SECS = 15
 
 
 @contextlib.contextmanager
@@ -83,6 +85,9 @@ def reading(manifest_path: str) -> Iterator[bool]:
         except FileNotFoundError:
             held = os.path.islink(manifest_path)  # To nowhere, which reading it will report.
         else:
+            deadline = time.monotonic() + _REPLACING_SECS
+            while not _try_lock(descriptor, fcntl.LOCK_SH) and time.monotonic() < deadline:
+                time.sleep(0.005)
             held = _lock_by_name(manifest_path, descriptor, fcntl.LOCK_SH)
         yield held
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import time
 from typing import Any, Callable, Iterator, NamedTuple, TypeVar
 
 from mxrec.checkpoint import locks, prefixes
@@ -68,7 +67,7 @@ class Place:
     @contextlib.contextmanager
     def open(self, step: Any) -> Iterator[Opened]:
         """A step that no save removes while the scope lasts."""
-        for attempt in range(ATTEMPTS):
+        for _ in range(ATTEMPTS):
             chosen, path = self.choose(step)
             with locks.reading(path) as held:
                 if held:
@@ -80,7 +79,6 @@ class Place:
                         continue
                     yield Opened(self.folder, manifest, path)
                     return
-            time.sleep(0.002 * attempt)
         raise ValueError(
             f"{path} is missing; a checkpoint's tables are in the folders mxrec-STEP beside it, "
             "so copy those along with it"

@@ -97,7 +97,7 @@ class Pairs:
                 signals.together("load: restoring variables", restore)
 
             if tables:
-                Loading(tables, sess, prefix, None, matching, once_checked=everywhere).run()
+                Loading(tables, sess, prefix, None, matching, restore_variables=everywhere).run()
             else:
                 everywhere()
             self.saves = 0

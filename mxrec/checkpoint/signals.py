@@ -25,7 +25,7 @@ _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIG
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.handlers: dict[int, Callable[..., Any]] = {}  # The program's, while ours stand in.
-        self.noted: list[int] = []
+        self.noted: dict[int, FrameType | None] = {}
         self.deferring = False
         self.waiting = False  # For other ranks, with no work of its own half done.
 
@@ -42,8 +42,8 @@ def _note(number: int, frame: FrameType | None) -> None:
     if not _thread.deferring or (_thread.waiting and _only_interrupts(handler)):
         _thread.waiting = False
         handler(number, frame)
-    elif number not in _thread.noted:
-        _thread.noted.append(number)
+    else:
+        _thread.noted[number] = frame
 
 
 @contextlib.contextmanager
@@ -63,10 +63,10 @@ def deferred() -> Iterator[None]:
         yield
     finally:
         _thread.deferring = _thread.waiting = False
-        noted, _thread.noted = _thread.noted, []
+        noted, _thread.noted = _thread.noted, {}
         with contextlib.ExitStack() as handlers:  # Each runs, even if one before it raises.
-            for number in reversed(noted):
-                handlers.callback(_thread.handlers[number], number, None)
+            for number, frame in reversed(list(noted.items())):
+                handlers.callback(_thread.handlers[number], number, frame)
             for number in numbers:
                 if signal.getsignal(number) is _note:
                     signal.signal(number, _thread.handlers[number])
@@ -76,8 +76,7 @@ def safe_point() -> None:
     """Raises `KeyboardInterrupt` if Ctrl-C has been pressed since the scope began."""
     for number in list(_thread.noted):
         if _only_interrupts(_thread.handlers[number]):
-            _thread.noted.remove(number)
-            _thread.handlers[number](number, None)
+            _thread.handlers[number](number, _thread.noted.pop(number))
 
 
 def _collective(call: Callable[[str, Any], T], name: str, work: Callable[[], Any]) -> T:

@@ -100,7 +100,4 @@ class WarmStart:
 
 def _prefix(source: Any) -> str:
     path = os.fsdecode(source)
-    prefix = tf.train.latest_checkpoint(path) if os.path.isdir(path) else path
-    if prefix is None:
-        raise ValueError(f"warm_start_from names the folder {path}, which has no checkpoint")
-    return prefix
+    return (os.path.isdir(path) and tf.train.latest_checkpoint(path)) or path

@@ -1,6 +1,7 @@
 """`CheckpointHook` keeps tables and ordinary variables at one step."""
 
 import contextlib
+import threading
 from unittest import mock
 
 import pytest
@@ -77,6 +78,23 @@ def test_variables_that_were_saved_further_on_go_back_to_the_tables_step(
     (tmp_path / "mxrec-dense-5.index").unlink()
     with pytest.raises(ValueError, match="has the tables of step 5, but .*index is missing"):
         train(hook, 6)
+
+
+def test_the_step_that_is_being_restored_stays_beside_a_job_that_saves(start, tmp_path):
+    start()
+    steady, restore = train(CheckpointHook(tmp_path / "steady"), 3), tf.train.Saver.restore
+    train(CheckpointHook(tmp_path), 2)
+    trainer = threading.Thread(target=train, args=(CheckpointHook(tmp_path, max_to_keep=1), 4))
+
+    def restore_after_the_trainer(*arguments):
+        if threading.current_thread() is not trainer:
+            trainer.start()
+            trainer.join()
+        restore(*arguments)
+
+    with mock.patch.object(tf.train.Saver, "restore", restore_after_the_trainer):
+        assert train(CheckpointHook(tmp_path), 3, crash=True) == {3: steady[3]}
+    assert kept(tmp_path) == [2, 4]
 
 
 def test_mistakes_are_named(start, graph, tmp_path):

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -174,7 +176,26 @@ def test_a_changed_model_restores_and_then_resumes(runtime, tmp_path, expected, 
     assert warnings_logged == []
 
 
-def test_variables_that_lack_their_tables_are_refused(native_sess, tmp_path, expected):
+def test_ctrl_c_between_the_two_halves_of_a_restore_leaves_no_mix_to_save(native_sess, tmp_path):
+    sess, model, saver = native_sess, Model(), mxrec.Saver()
+    sess.run(model.initializers)
+    prefix, restore = saver.save(sess, tmp_path / "model"), tf.train.Saver.restore
+    model.train(sess, 1)
+
+    def restore_and_interrupt(*arguments):
+        restore(*arguments)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    interrupted = mock.patch.object(tf.train.Saver, "restore", restore_and_interrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        saver.restore(sess, prefix)
+    with pytest.raises(RuntimeError, match="a load that did not finish"):
+        saver.save(sess, prefix)
+
+
+def test_variables_that_lack_their_tables_are_refused(
+    native_sess, tmp_path, expected, warnings_logged
+):
     sess, model, saver = native_sess, Model(), mxrec.Saver()
     plain = tf.train.Saver()
     sess.run(model.initializers)
@@ -202,6 +223,7 @@ def test_variables_that_lack_their_tables_are_refused(native_sess, tmp_path, exp
     assert_close(model.state(sess), expected[1])
     saver.restore(sess, alone, missing="empty")
     assert_close(model.state(sess), [0.5] * 5 + expected[1][5:])
+    assert len(warnings_logged) == 1 and "has no tables at all" in warnings_logged[0]
 
 
 @oldest_and_newest
