@@ -20,7 +20,7 @@ from mxrec.checkpoint.pairs import Pairs
 from mxrec.checkpoint.saver import check_max_to_keep
 from mxrec.distributed import lockstep
 from mxrec.distributed.stopping import stop_requested
-from mxrec.runtime import checks
+from mxrec.runtime import checks, compat
 from mxrec.table.table import StaticEmbTable, parts_of
 
 _LOG = logging.getLogger("mxrec")
@@ -107,6 +107,12 @@ class CheckpointHook(tf.train.SessionRunHook):
         if step is None and found:
             _LOG.warning(
                 "the session starts at step %d, but %s has no tables to restore", found, self._path
+            )
+        elif step is None and compat.is_warm_started(session.graph):
+            _LOG.warning(
+                "the variables are warm-started, but %s has no tables to restore, so the tables "
+                "start anew; use mxrec.estimator.Estimator, or load them with EmbeddingTableSaver",
+                self._path,
             )
         self._seen_step = self._saved_step = self._step(session)
         self._saved_time = time.monotonic()

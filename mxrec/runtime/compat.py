@@ -119,6 +119,12 @@ def refuse_stock_estimator_export(about: str) -> None:
             )
 
 
+def is_warm_started(graph: tf.Graph) -> bool:
+    """Whether `tf.train.warm_start` or `init_from_checkpoint` has given a variable its start."""
+    restores = (op for op in graph.get_operations() if op.type == "RestoreV2")
+    return any("checkpoint_initializer" in op.name for op in restores)
+
+
 def add_control_input(op: tf.Operation, earlier: tf.Operation) -> None:
     """Makes an op that no session has run yet wait for another."""
     op._add_control_input(earlier)

@@ -140,6 +140,13 @@ def test_a_stock_estimator_warns_and_does_not_export(start, tmp_path, warnings_l
     assert not list(tmp_path.rglob("saved_model.pb"))
 
 
+def test_a_stock_warm_start_with_the_hook_warns(yesterday, start, tmp_path, warnings_logged):
+    start()
+    source, hooks = yesterday[0].model_dir, [mxrec.CheckpointHook(tmp_path)]
+    tf.estimator.Estimator(models.model_fn, str(tmp_path), None, {}, source).train(DAY_2, hooks)
+    assert len(warnings_logged) == 1 and "the variables are warm-started" in warnings_logged[0]
+
+
 def test_the_hook_reads_the_checkpoint_that_was_asked_for_and_ours_takes_over(start, tmp_path):
     start()
     stock = make(tmp_path / "stock", stock=True, config=EVERY_TWO).train(DAY_1)
