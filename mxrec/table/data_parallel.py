@@ -34,7 +34,7 @@ class DataParallel(SpanningStore):
         self._weights = "none"
         if spec.weights is not None:
             ids, rows = spec.weights
-            self._weights = f"of checksum {zlib.crc32(rows.ravel(), zlib.crc32(ids)):08x}"
+            self._weights = f"of checksum {zlib.crc32(rows.ravel().data, zlib.crc32(ids.data)):08x}"
         first = spec.first_values
         if first.block is not None:
             first = dataclasses.replace(first, block=functools.partial(self._agree, first.block))
