@@ -78,6 +78,10 @@ def _join(runtime: Runtime) -> Any:
 
 def _import_mpi(runtime: Runtime) -> Any:
     imported = "mpi4py.MPI" in sys.modules
+    if launcher.layout(os.environ).launcher == launcher.SRUN_PMI2:
+        # Otherwise MPICH 5 sends Slurm stray memory with its address. In a process that has loaded
+        # much, that makes lines too long for Slurm, and MPI_Init never returns.
+        os.environ.setdefault("MPIR_CVAR_CH4_ROOTS_ONLY_PMI", "1")
     try:
         import mpi4py
 

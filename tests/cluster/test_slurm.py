@@ -87,7 +87,7 @@ def test_the_demo_passes_under_srun():
         env={**os.environ, "MAKEFLAGS": ""},
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=400,
     )
     assert demo.returncode == 0 and "trains alone" not in demo.stderr, demo.stderr
     _, biases, model, resumed = map(float, re.findall(r" (\d\.\d{4})\n", demo.stdout))
