@@ -70,9 +70,11 @@ void Shard::WarnOfSuspectTime(std::optional<int64_t> time) {
 
 void Shard::WarnIfNeverFilled(const char* use) {
   if (!notices_.never_filled.Spend() || !IsAsNew()) return;
-  Warn(Text(About(options_.name), "it was never trained, loaded or upserted, so ", use,
-            " gives default_value for every id. TensorFlow's savers do not hold its rows: save and "
-            "restore them with mxrec.Saver, mxrec.EmbeddingTableSaver or mxrec.estimator"));
+  Warn(
+      Text(About(options_.name), "it was never trained, loaded or upserted, so ", use,
+           " gives default_value for every id. TensorFlow's savers do not hold its rows: save and "
+           "restore them with mxrec.Saver, mxrec.EmbeddingTableSaver or mxrec.estimator. In Keras, "
+           "this does no harm in a call that only builds a model before load_weights"));
 }
 
 void Shard::WarnIfLeftBehind(int64_t job_step, int64_t own_lookups) {

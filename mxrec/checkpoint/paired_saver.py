@@ -172,6 +172,10 @@ class Saver(tf.train.Saver):
             self._pairs.restore(sess, describe, restore_variables)
 
 
+def matching_of(saver: Saver) -> Matching:
+    return saver._pairs.matching
+
+
 class _Variables(Variables):
     own_their_steps = True
 

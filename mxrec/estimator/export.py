@@ -22,6 +22,7 @@ from mxrec.checkpoint import reading, restoring
 from mxrec.checkpoint.folder import check_local
 from mxrec.checkpoint.matching import Matching
 from mxrec.checkpoint.opening import Opened, Place
+from mxrec.checkpoint.paired_saver import Saver, matching_of
 from mxrec.estimator import internals
 from mxrec.lookup.reader import Read, substituting
 from mxrec.runtime import compat
@@ -35,8 +36,8 @@ _LOG = logging.getLogger("mxrec")
 class Export:
     """One export, which rank 0 alone makes."""
 
-    def __init__(self, matching: Matching) -> None:
-        self._matching = matching
+    def __init__(self) -> None:
+        self._matching = Matching()
         self._frozen: dict[TableParts, frozen.FrozenTable] = {}
         self._initializers: list[str] = []
 
@@ -60,9 +61,10 @@ class Export:
                 self._frozen[read.table] = frozen.FrozenTable(read.table, _unlisted_variable)
         return self._frozen[read.table].read(read)
 
-    def saver(self, of_model: tf.train.Saver) -> tf.train.Saver:
+    def saver(self, of_model: Saver) -> tf.train.Saver:
         """The saver by which the stock export reads the checkpoint and writes the variables."""
         of_model.build()
+        self._matching = matching_of(of_model)
         saved = internals.saved_variables(of_model) or compat.all_saveables()
         own = [variable for table in self._frozen.values() for variable in (table.ids, table.rows)]
         for variable in own:
@@ -75,6 +77,11 @@ class Export:
             place = Place(os.fsdecode(prefix), "checkpoint_path")
             if not self._frozen:
                 return
+            if frozen.is_export(place.path):
+                raise ValueError(
+                    f"there is no checkpoint to export, only the export {place.path} to warm-start "
+                    "from; call train first"
+                )
             if self._matching.missing == "empty" and not place.steps():
                 frozen.fill(sess, self._values(None, names))
             else:

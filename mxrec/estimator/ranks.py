@@ -58,22 +58,27 @@ def ending_together(inputs: Any, mode: str) -> Any:
 class InStep(tf.train.SessionRunHook):
     """Starts the input. Then training starts from rank 0's variables, and metrics cover all."""
 
-    def __init__(self, spec: Any) -> None:
-        self._spec = spec
+    def __init__(self, mode: str) -> None:
+        self._mode = mode
 
     def begin(self) -> None:
         self._iterators = tf.get_collection(_ITERATORS)
         self._first, self._last = [], []
-        if self._spec.mode == tf.estimator.ModeKeys.TRAIN:
+        if self._mode == tf.estimator.ModeKeys.TRAIN:
             numbers = [v for v in tf.global_variables() if v.dtype.base_dtype != tf.string]
             self._first = [distributed.broadcast_variables(numbers)]
-        elif self._spec.mode == tf.estimator.ModeKeys.EVAL:
-            # What TensorFlow's and Keras's metrics keep are sums.
-            metrics = self._spec.eval_metric_ops.values()
-            sums = [v for metric in metrics for v in getattr(metric, "variables", ())]
-            sums += tf.get_collection(tf.GraphKeys.METRIC_VARIABLES)
-            distinct = {id(variable): variable for variable in sums}.values()
-            self._last = [v.assign(distributed.allreduce(v, "sum")) for v in distinct]
+        elif self._mode == tf.estimator.ModeKeys.EVAL:
+            # TensorFlow lists those of Keras's metrics in an order that differs between processes.
+            listed = {v.name: v for v in tf.get_collection(tf.GraphKeys.METRIC_VARIABLES)}
+            for name, variable in sorted(listed.items()):
+                if _is_a_sum(variable):
+                    self._last.append(variable.assign(distributed.allreduce(variable, "sum")))
+                else:
+                    _LOG.warning(
+                        'the metric variable "%s" is no sum, so its metric covers only this '
+                        "rank's examples; evaluate it on one rank",
+                        name,
+                    )
 
     def after_create_session(self, session: tf.Session, coord: Any) -> None:
         session.run(self._iterators)
@@ -81,6 +86,11 @@ class InStep(tf.train.SessionRunHook):
 
     def end(self, session: tf.Session) -> None:
         session.run(self._last)
+
+
+def _is_a_sum(variable: Any) -> bool:
+    users = (op for op in variable.op.outputs[0].consumers() if op is not variable.initializer)
+    return not any(op.type in ("Assign", "AssignVariableOp") for op in users)
 
 
 class AgreedTimers(tf.train.SessionRunHook):
@@ -108,12 +118,20 @@ class _AgreedTimer:
         return getattr(self._own, name)
 
 
-class StopOnSigterm(tf.train.SessionRunHook):
-    """Ends training, which saves its last step, once any rank has had SIGTERM."""
+class StopTogether(tf.train.SessionRunHook):
+    """Goes last, and ends training on all ranks once a hook or SIGTERM has asked that of one.
+
+    Training then saves its last step.
+    """
+
+    def __init__(self, on_sigterm: bool) -> None:
+        self._on_sigterm = on_sigterm
 
     def begin(self) -> None:
-        stop_requested()
+        if self._on_sigterm:
+            stop_requested()  # From here on, SIGTERM does not end the process.
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        if stop_requested():
+        asked = (self._on_sigterm and stop_requested()) or bool(run_context.stop_requested)
+        if any(lockstep.together("estimator: whether to stop", lambda: asked)):
             run_context.request_stop()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import re
 import time
@@ -18,8 +19,10 @@ from mxrec.checkpoint.loading import Loading
 from mxrec.checkpoint.matching import Matching
 from mxrec.distributed import lockstep
 from mxrec.runtime import checks
-from mxrec.serving.frozen import variable_names
+from mxrec.serving.frozen import is_export, variable_names
 from mxrec.table.table import StaticEmbTable, parts_of
+
+_LOG = logging.getLogger("mxrec")
 
 
 class WarmStart:
@@ -31,21 +34,29 @@ class WarmStart:
 
     def __init__(self, settings: Any, tables: Sequence[StaticEmbTable], own: Matching) -> None:
         """`own` is what the estimator was told of missing and renamed tables."""
-        names = {table.name for table in tables}
-        for name in names.intersection(settings.var_name_to_vocab_info or ()):
+        vocabularies = settings.var_name_to_vocab_info or {}
+        for table in (t for t in tables if {t.name, _variable_name(t)} & vocabularies.keys()):
             raise ValueError(
-                f"{checks.about(name)}it is keyed by raw ids and has no vocabulary, so leave it "
-                "out of var_name_to_vocab_info"
+                f"{checks.about(table.name)}it is keyed by raw ids and has no vocabulary, so leave "
+                "it out of var_name_to_vocab_info"
             )
         chosen = settings.vars_to_warm_start
         # A string picks among trainable variables, and a list among all, optimizers' included.
-        self._keep_state = isinstance(chosen, list)
-        patterns = [p for p in (chosen if self._keep_state else [chosen]) if isinstance(p, str)]
-        self._tables = [t for t in tables if any(re.match(p, t.name) for p in patterns)]
+        listed = [p for p in chosen if isinstance(p, str)] if isinstance(chosen, list) else []
+        patterns = [chosen] if isinstance(chosen, str) else listed
+        self._tables = [t for t in tables if _matches(patterns, t, ":0")]
+        self._with_state = [t for t in self._tables if _matches(listed, t, "/state:0")]
+        self._left_out = [] if self._tables or not patterns else [t.name for t in tables]
 
         renamed = dict(settings.var_name_to_prev_var_name or {})
-        self._renamed = {t.name: renamed.pop(t.name) for t in self._tables if t.name in renamed}
+        self._renamed = {
+            table.name: renamed.pop(name).rpartition("/")[2]
+            for table in self._tables
+            for name in {table.name, _variable_name(table)} & renamed.keys()
+        }
         self._own = own
+        if own.missing == "empty":  # A misspelt key must not leave its table empty.
+            Matching(rename=own.formerly).check_names([table.name for table in tables])
         self._prefix = lockstep.on_first(
             "warm start: finding the checkpoint", lambda: _prefix(settings.ckpt_to_initialize_from)
         )
@@ -55,27 +66,33 @@ class WarmStart:
 
     def run(self, sess: tf.Session) -> None:
         """Collective. A table that cannot be trained is taken only if the checkpoint has it."""
-        if not self._tables:
-            return
-        stored = {name for name, _ in tf.train.list_variables(self._prefix)}
-        is_export = any(re.fullmatch(variable_names(".+")[0], name) for name in stored)
-        for trainable, missing in ((True, self._own.missing), (False, "empty")):
-            tables = [t for t in self._tables if parts_of(t).spec.trainable == trainable]
-            if is_export:
+        if self._left_out and lockstep.is_first():
+            _LOG.warning(
+                "vars_to_warm_start matches no table, so these start anew: %s; to take a table's "
+                "rows along, add its name",
+                ", ".join(self._left_out),
+            )
+        kinds: dict[tuple[bool, bool], list[StaticEmbTable]] = {}
+        for table in self._tables:
+            kind = parts_of(table).spec.trainable, table in self._with_state
+            kinds.setdefault(kind, []).append(table)
+        for (trainable, keep_state), tables in kinds.items():
+            missing = self._own.missing if trainable else "empty"
+            if is_export(self._prefix):
                 for table in tables:
-                    read = functools.partial(self._from_export, table, sess, stored, missing)
+                    read = functools.partial(self._from_export, table, sess, missing)
                     lockstep.together("warm start: reading the export", read)
-            elif tables:
-                matching = Matching(missing, self._renamed, self._own.formerly if trainable else {})
-                with turns.turn(saving=False):
-                    Loading(
-                        tables, sess, self._prefix, None, matching, self._keep_state, resuming=False
-                    ).run()
+                continue
+            formerly = {
+                t.name: self._own.formerly[t.name] for t in tables if t.name in self._own.formerly
+            }
+            matching = Matching(missing, self._renamed, formerly)
+            with turns.turn(saving=False):
+                Loading(tables, sess, self._prefix, None, matching, keep_state, False).run()
 
-    def _from_export(
-        self, table: StaticEmbTable, sess: tf.Session, stored: set[str], missing: str
-    ) -> None:
+    def _from_export(self, table: StaticEmbTable, sess: tf.Session, missing: str) -> None:
         """An export has ids and rows alone, so the rest starts anew."""
+        stored = dict(tf.train.list_variables(self._prefix))
         name = self._renamed.get(table.name, table.name)
         if name == table.name and variable_names(name)[0] not in stored:
             name = self._own.formerly.get(name, name)
@@ -96,6 +113,21 @@ class WarmStart:
         arrays.update({"rows.ids": ids, "rows.values": rows, "rows.times": times})
         shard = {"format": FORMAT, **header.to_json()}, arrays
         packing.unpack(table, [shard], f"the export {self._prefix}", sess)()
+
+
+def _variable_name(table: StaticEmbTable) -> str:
+    """The name of a variable that was declared in the table's place, with its scopes."""
+    scope = parts_of(table).store.locator.name.rpartition(f"mxrec_{table.name}")[0]
+    return scope + table.name
+
+
+def _matches(patterns: Sequence[str], table: StaticEmbTable, ending: str) -> bool:
+    """A pattern that begins with the table's own name need not spell out its scopes."""
+    scoped = _variable_name(table) + ending
+    return any(
+        re.match(p, scoped) or (p.startswith(table.name) and re.match(p, table.name + ending))
+        for p in patterns
+    )
 
 
 def _prefix(source: Any) -> str:

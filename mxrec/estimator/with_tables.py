@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.backends.device.session import host_config
 from mxrec.checkpoint import Saver, sharing
-from mxrec.checkpoint.matching import Matching
+from mxrec.checkpoint.paired_saver import matching_of
 from mxrec.checkpoint.pairing import check_restorable
 from mxrec.checkpoint.pairs import Pairs
 from mxrec.distributed import lockstep
@@ -22,8 +22,11 @@ from mxrec.lookup.embeddings import get_sparse_embedding
 from mxrec.runtime import checks
 from mxrec.session import session_config
 from mxrec.table.registry import get_existing_tables
+from mxrec.table.shards import initialized_contents
+from mxrec.table.table import parts_of
 
 _LOG = logging.getLogger("mxrec")
+_DEFAULTS = {"full_every": 1, "evict": True, "missing": "error", "rename": None}
 _MODES = tf.estimator.ModeKeys
 _HOOKS = {
     _MODES.TRAIN: "training_hooks",
@@ -60,13 +63,8 @@ class WithTables(internals.EstimatorHooks):
         save_on_sigterm: bool = False,
         **keywords: Any,
     ) -> None:
-        self._matching: Matching = Pairs(None, full_every, evict, missing, rename).matching
-        self._of_tables: dict[str, Any] = {
-            "full_every": full_every,
-            "evict": evict,
-            "missing": missing,
-            "rename": rename,
-        }
+        self._of_tables: dict[str, Any] = dict(zip(_DEFAULTS, (full_every, evict, missing, rename)))
+        Pairs(None, **self._of_tables)  # Checks them now.
         self._save_on_sigterm = checks.boolean("save_on_sigterm", save_on_sigterm)
         self._exporting: Export | None = None
         self._has_warned = False
@@ -111,16 +109,17 @@ class WithTables(internals.EstimatorHooks):
 
         if mode != _MODES.TRAIN and get_sparse_embedding():
             self._warn_of_training_lookups()
-        warm_start = self._warm_start()
+        tables, warm_start = get_existing_tables(), self._warm_start(saver)
         self._use(session_config(self._given_config), warm_start and warm_start.rest)
 
         def initialize(_: Any, sess: tf.Session) -> None:  # Only where no checkpoint is restored.
             if warm_start is not None:
                 warm_start.run(sess)
-            if scaffold.init_fn is not None:
+            if scaffold.init_fn is not None:  # Which may write rows.
+                initialized_contents([parts_of(table) for table in tables], sess)
                 scaffold.init_fn(sess)
 
-        hooks = [ranks.InStep(spec)] if get_rank_size() > 1 else []
+        hooks = [ranks.InStep(mode)] if get_rank_size() > 1 else []
         return spec._replace(
             scaffold=tf.train.Scaffold(
                 init_fn=initialize, saver=saver, copy_from_scaffold=scaffold
@@ -128,10 +127,10 @@ class WithTables(internals.EstimatorHooks):
             **{_HOOKS[mode]: [*hooks, *getattr(spec, _HOOKS[mode])]},
         )
 
-    def _warm_start(self) -> WarmStart | None:
+    def _warm_start(self, saver: Saver) -> WarmStart | None:
         if self._given_warm_start is None:
             return None
-        return WarmStart(self._given_warm_start, get_existing_tables(), self._matching)
+        return WarmStart(self._given_warm_start, get_existing_tables(), matching_of(saver))
 
     def _warn_of_training_lookups(self) -> None:
         if not self._has_warned:
@@ -144,6 +143,8 @@ class WithTables(internals.EstimatorHooks):
     def _paired(self, given: Any) -> Saver:
         """A saver that takes the tables along, with the variables and options of the given one."""
         if isinstance(given, Saver):
+            for name in (name for name in _DEFAULTS if self._of_tables[name] != _DEFAULTS[name]):
+                raise ValueError(f"the model has its own mxrec.Saver, so give {name} to that")
             return given
         if given is None:
             return Saver(
@@ -182,13 +183,12 @@ class WithTables(internals.EstimatorHooks):
         secs, steps = config.save_checkpoints_secs, config.save_checkpoints_steps
         if not saving and (secs or steps):
             chief.insert(0, paired(tf.train.CheckpointSaverHook(self.model_dir, secs, steps)))
-        if self._save_on_sigterm:
-            if not saving:
-                raise ValueError(
-                    "save_on_sigterm needs checkpoints; set save_checkpoints_steps or "
-                    "save_checkpoints_secs in the RunConfig"
-                )
-            hooks.append(ranks.StopOnSigterm())
+        if self._save_on_sigterm and not saving:
+            raise ValueError(
+                "save_on_sigterm needs checkpoints; set save_checkpoints_steps or "
+                "save_checkpoints_secs in the RunConfig"
+            )
+        training.append(ranks.StopTogether(self._save_on_sigterm))
         if get_rank_size() > 1:
             hooks.insert(0, ranks.AgreedTimers(saving))
         if get_rank_id() > 0:
@@ -202,7 +202,7 @@ class WithTables(internals.EstimatorHooks):
         modes = [mode for mode, receiver in receivers.items() if receiver]
         if modes != [_MODES.PREDICT]:
             raise checks.refuse("the modes of an export with tables", "PREDICT alone", modes)
-        self._exporting = export = Export(self._matching)
+        self._exporting = export = Export()
         try:
             path = lockstep.on_first("estimator: exporting", lambda: export.run(stock, base))
         finally:

@@ -221,7 +221,7 @@ class SparseOptimizer(tf.train.Optimizer):
         self, variable: Any, name: str, first: float, shape: list[int], dtype: tf.DType
     ) -> Any:
         with tf.init_scope():
-            return self._get_or_make_slot_with_initializer(
+            slot = self._get_or_make_slot_with_initializer(
                 variable,
                 tf.constant_initializer(first),
                 tf.TensorShape(shape),
@@ -229,6 +229,9 @@ class SparseOptimizer(tf.train.Optimizer):
                 name,
                 self._slot_variable_names.get(name) or self.get_name(),
             )
+        if shape != variable.shape.as_list():
+            compat.save_whole(slot)  # It is no slice of what the other partitions' slots are.
+        return slot
 
 
 def _as_type(value: tf.Tensor | float, dtype: tf.DType) -> tf.Tensor:

@@ -89,6 +89,11 @@ def all_saveables() -> list[Any]:
     return tf.global_variables() + tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)
 
 
+def save_whole(variable: Any) -> None:
+    """Makes savers store a variable under its own name, and not as a slice of a larger one."""
+    variable._save_slice_info = None
+
+
 def set_saved_variables(saver: tf.train.Saver, var_list: Any) -> None:
     """Gives a saver that is not built yet its `var_list`."""
     saver._var_list = var_list

@@ -6,6 +6,7 @@ Both arrays are variables, so they go into the variables file and not the graph,
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
@@ -26,6 +27,12 @@ _RUN_BYTES = 2**28
 
 def variable_names(table_name: str) -> tuple[str, str]:
     return f"mxrec_{table_name}/ids", f"mxrec_{table_name}/rows"
+
+
+def is_export(prefix: str) -> bool:
+    """Whether a checkpoint is the variables of an Estimator's export with tables."""
+    names = (name for name, _ in tf.train.list_variables(prefix))
+    return any(re.fullmatch(variable_names("[^/]+")[0], name) for name in names)
 
 
 class FrozenTable:

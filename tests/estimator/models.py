@@ -1,5 +1,7 @@
 """One model for Estimators, on tables or on stock variables."""
 
+import contextlib
+
 import numpy as np
 import tensorflow.compat.v1 as tf
 
@@ -30,18 +32,22 @@ def model_fn(features, labels, mode, params):
     training, stock = mode == tf.estimator.ModeKeys.TRAIN, params.get("stock")
     score = 0.0
     for scale, name in enumerate(params.get("tables", ["item"]), 1):
-        if stock:
-            rows = tf.gather(
-                tf.get_variable(name, initializer=tf.fill([IDS, DIM], FIRST)), features["id"]
-            )
-        else:
-            table = mxrec.get_embedding_table(name, DIM, 2 * IDS, FIRST, default_value=FIRST)
-            rows = mxrec.embedding_lookup(table, features["id"], training=training)
+        with tf.variable_scope("tower") if name == "user" else contextlib.nullcontext():
+            if stock:
+                table = tf.get_variable(name, initializer=tf.fill([IDS, DIM], FIRST))
+                rows = tf.gather(table, features["id"])
+            else:
+                table = mxrec.get_embedding_table(name, DIM, 2 * IDS, FIRST, default_value=FIRST)
+                rows = mxrec.embedding_lookup(table, features["id"], training=training)
         score += scale * rows
     weights = tf.get_variable("weights", initializer=params.get("weights", [1.0, -0.5]))
     score = tf.reduce_sum(score * weights, axis=1)
+
+    def scaffold():
+        return params["scaffold"]() if "scaffold" in params else None
+
     if labels is None:
-        return tf.estimator.EstimatorSpec(mode, {"score": score})
+        return tf.estimator.EstimatorSpec(mode, {"score": score}, scaffold=scaffold())
 
     loss, step = tf.reduce_sum(tf.square(score - labels)), None
     if training:
@@ -50,8 +56,15 @@ def model_fn(features, labels, mode, params):
         pairs = pairs if stock else mxrec.distributed.allreduce_gradients(pairs)
         step = optimizer.apply_gradients(pairs, tf.train.get_global_step())
     metrics = {"error": tf.metrics.mean_squared_error(labels, score)}
-    scaffold = tf.train.Scaffold(saver=tf.train.Saver()) if params.get("own saver") else None
-    return tf.estimator.EstimatorSpec(mode, None, loss, step, metrics, scaffold=scaffold)
+    if params.get("more metrics") and not training:
+        keras = {"auc": tf.keras.metrics.AUC(), "absolute": tf.keras.metrics.MeanAbsoluteError()}
+        keras["auc"].update_state(labels > 0, tf.sigmoid(score))
+        keras["absolute"].update_state(labels, score)
+        collections = [tf.GraphKeys.LOCAL_VARIABLES, tf.GraphKeys.METRIC_VARIABLES]
+        most = tf.Variable(0.0, False, collections, name="most")
+        update = most.assign(tf.maximum(most, tf.reduce_max(labels)))
+        metrics.update(keras, most=(tf.identity(most), update))
+    return tf.estimator.EstimatorSpec(mode, None, loss, step, metrics, scaffold=scaffold())
 
 
 def make(folder, stock=False, config=None, params=None, **arguments):

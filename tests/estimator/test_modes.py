@@ -54,7 +54,9 @@ def test_train_and_evaluate_with_exporters_serves_without_mxrec(start, tmp_path)
     start()
     outcomes = []
     for estimator in both(
-        tmp_path, config={"save_checkpoints_steps": 3}, params={"own saver": True}
+        tmp_path,
+        config={"save_checkpoints_steps": 3},
+        params={"scaffold": lambda: tf.train.Scaffold(saver=tf.train.Saver())},
     ):
         exporters = [
             tf.estimator.LatestExporter("latest", receiver, exports_to_keep=1, as_text=True),
@@ -92,7 +94,8 @@ def yesterday(tmp_path_factory):
     [
         (["item", "user"], {}),
         (["item", "user"], {"vars_to_warm_start": [".*"]}),  # With optimizer state and step.
-        (["item", "user", "new"], {"vars_to_warm_start": "user|weights"}),
+        (["item", "user", "new"], {"vars_to_warm_start": "tower/.*|weights"}),
+        (["item", "user"], {"vars_to_warm_start": ["item[^/]", "tower/user"]}),
         (["film", "user"], {"var_name_to_prev_var_name": {"film": "item"}}),
         (["item", "user"], "an export"),
     ],
@@ -128,6 +131,33 @@ def test_a_new_table_is_refused_until_it_may_start_empty(yesterday, start, tmp_p
     assert_close(scores(today), np.add(scores(stock), offset))
     export = today.export_saved_model(str(tmp_path / "exports"), receiver)
     assert_close(exported_scores(export), np.add(scores(stock), offset))
+
+
+def test_a_warm_start_that_matches_no_table_warns(yesterday, start, tmp_path, warnings_logged):
+    start()
+    settings = tf.estimator.WarmStartSettings(yesterday[0].model_dir, "weights")
+    make(tmp_path, warm_start_from=settings).train(DAY_2, steps=1)
+    assert len(warnings_logged) == 1 and "these start anew: item" in warnings_logged[0]
+
+
+def test_a_scaffold_may_have_its_own_saver_and_write_rows(yesterday, start, tmp_path):
+    start()
+
+    def scaffold():
+        write = mxrec.get_existing_tables()[0].upsert([0], [[2.0, 0.0]])
+        saver = mxrec.Saver(rename={"film": "item"})
+        return tf.train.Scaffold(init_fn=lambda _, sess: sess.run(write), saver=saver)
+
+    params = {"tables": ["film", "user"], "scaffold": scaffold}
+    renamed = make(yesterday[0].model_dir, params=params)
+    export = renamed.export_saved_model(str(tmp_path / "exports"), receiver)
+    assert_close(exported_scores(export), scores(yesterday[1]))
+    assert_close(scores(make(tmp_path / "new", params=params))[:2], [2.5, 0.75])
+    with pytest.raises(ValueError, match="its own mxrec.Saver, so give missing to that"):
+        scores(make(tmp_path / "new", params=params, missing="empty"))
+    untrained = make(tmp_path / "new", params=params, warm_start_from=export)
+    with pytest.raises(ValueError, match="call train first"):
+        untrained.export_saved_model(str(tmp_path / "exports"), receiver)
 
 
 def test_a_stock_estimator_warns_and_does_not_export(start, tmp_path, warnings_logged):

@@ -28,7 +28,7 @@ def two_ranks(root):
         return inputs(*(column[rank::2][:count] for column in examples(seed)), batch=2)
 
     # The ranks start from other weights, and their clocks ask for other saves and evaluations.
-    params = {"weights": [1.0 + rank, -0.5]}
+    params = {"weights": [1.0 + rank, -0.5], "more metrics": True}
     first = make(root / "1", config={"save_checkpoints_secs": 1e-6 + rank * 600}, params=params)
     exporters = [
         tf.estimator.BestExporter(serving_input_receiver_fn=receiver, event_file_pattern="")
@@ -47,6 +47,8 @@ def two_ranks(root):
         second.evaluate(own(3, count=4 - 2 * rank))
     except tf.errors.InvalidArgumentError as error:
         seen["uneven"] = error.message
+    third = make(root / "3").train(own(1), hooks=[tf.train.StopAtStepHook(last_step=1 + rank)])
+    seen["stopped at"] = third.get_variable_value("global_step")
     return seen
 
 
@@ -62,14 +64,23 @@ def on_two(root):
 
 @pytest.fixture(scope="module")
 def stock(root):
-    first = make(root / "stock 1", stock=True).train(inputs(*examples(1)), steps=2)
+    first = make(root / "stock 1", True, params={"more metrics": True}).train(
+        inputs(*examples(1)), steps=2
+    )
     second = make(root / "stock 2", stock=True, warm_start_from=first.model_dir)
     return first, second.train(inputs(*examples(2)), steps=3).train(inputs(*examples(1)), steps=1)
 
 
 def test_metrics_cover_the_examples_of_both_ranks(on_two, stock):
-    expected = stock[0].evaluate(inputs(*examples(3)))["error"]
-    assert_close([seen["results"]["error"] for seen in on_two.results()], [expected] * 2)
+    expected, names = stock[0].evaluate(inputs(*examples(3))), ("error", "auc", "absolute")
+    for rank, seen in enumerate(on_two.results()):
+        assert_close([seen["results"][name] for name in names], [expected[name] for name in names])
+        assert seen["results"]["most"] == examples(3)[1][rank::2].max()
+    assert '"most:0" is no sum' in on_two.output
+
+
+def test_a_hook_that_stops_one_rank_stops_both(on_two):
+    assert [seen["stopped at"] for seen in on_two.results()] == [1, 1]
 
 
 def test_a_warm_start_predicts_and_exports_on_both_ranks(on_two, stock):

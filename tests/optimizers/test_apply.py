@@ -263,3 +263,25 @@ def test_a_table_in_var_list_points_to_its_embeddings(runtime, graph):
     loss = tf.reduce_sum(mxrec.embedding_lookup(table, [1]))
     with pytest.raises(ValueError, match="var_list must be .*get_sparse_embedding"):
         mxrec.AdamWOptimizer().minimize(loss, var_list=[table])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: mxrec.AdamOptimizer(accumulation_steps=2),
+        lambda: mxrec.RowWiseAdagradOptimizer(0.1),
+    ],
+)
+def test_partitioned_variables_resume_with_their_slots(native_sess, tmp_path, make):
+    sess, partitioner = native_sess, tf.fixed_size_partitioner(2)
+    parts = list(tf.get_variable("dense", [4, 3], partitioner=partitioner))
+    train, saver = make().minimize(tf.reduce_sum(tf.square(parts))), tf.train.Saver()
+    sess.run(tf.global_variables_initializer())
+    sess.run(train)
+    prefix, outcomes = saver.save(sess, str(tmp_path / "model")), []
+    for _ in range(2):
+        sess.run(train)
+        outcomes.append(sess.run(parts))
+        sess.run(tf.global_variables_initializer())
+        saver.restore(sess, prefix)
+    np.testing.assert_array_equal(*outcomes)
