@@ -16,7 +16,7 @@ COMPARISON = """
 #include "tensorflow/c/kernels.h"
 #include "tensorflow/c/ops.h"
 #define MXREC_WITH_TF_HEADERS
-#include "core/error.h"
+#include "core/base/error.h"
 #include "ops/tf_api.h"
 #define SAME(result, name, parameters) \\
   static_assert(std::is_same<decltype(&name), result(*) parameters>::value, #name);

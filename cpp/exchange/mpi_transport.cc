@@ -2,7 +2,7 @@
 // library, and no exchange takes Python's lock.
 #include <dlfcn.h>
 
-#include "core/error.h"
+#include "core/base/error.h"
 #include "exchange/transport.h"
 
 namespace mxrec {

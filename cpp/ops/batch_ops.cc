@@ -1,6 +1,6 @@
-// The ops on a batch that need no table: see core/expand.h.
-#include "core/expand.h"
-#include "core/pool.h"
+// The ops on a batch that need no table: see core/batch/expand.h.
+#include "core/base/threads.h"
+#include "core/batch/expand.h"
 #include "ops/collective.h"
 #include "ops/inputs.h"
 

@@ -1,8 +1,8 @@
-// The host's ops of the device back end: see core/device_shard.h and mxrec/backends/device/.
+// The host's ops of the device back end: see core/table/device_shard.h and mxrec/backends/device/.
 #include <algorithm>
 #include <memory>
 
-#include "core/device_shard.h"
+#include "core/table/device_shard.h"
 #include "ops/collective.h"
 #include "ops/handles.h"
 #include "ops/inputs.h"

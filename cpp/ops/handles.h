@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <memory>
 
-#include "core/pool.h"
-#include "core/registry.h"
+#include "core/base/threads.h"
+#include "core/table/registry.h"
 #include "ops/kernel.h"
 
 namespace mxrec {

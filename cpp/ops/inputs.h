@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <optional>
 
-#include "core/clock.h"
-#include "core/expand.h"
-#include "core/groups.h"
+#include "core/batch/expand.h"
+#include "core/batch/groups.h"
+#include "core/index/clock.h"
 #include "ops/kernel.h"
 
 namespace mxrec {

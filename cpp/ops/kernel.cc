@@ -2,7 +2,7 @@
 
 #include <new>
 
-#include "core/buffer.h"
+#include "core/base/buffer.h"
 
 namespace mxrec {
 namespace {

@@ -11,8 +11,8 @@
 #include <string>
 #include <vector>
 
-#include "core/error.h"
-#include "core/span.h"
+#include "core/base/error.h"
+#include "core/base/span.h"
 #include "ops/tf_api.h"
 
 namespace mxrec {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <memory>
 
-#include "core/hash.h"
+#include "core/base/hash.h"
 #include "ops/collective.h"
 #include "ops/handles.h"
 #include "ops/inputs.h"

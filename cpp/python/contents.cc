@@ -6,8 +6,8 @@
 
 #include <map>
 
-#include "core/registry.h"
-#include "core/snapshot.h"
+#include "core/table/registry.h"
+#include "core/table/snapshot.h"
 #include "python/bindings.h"
 
 namespace py = pybind11;

@@ -2,10 +2,10 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
-#include "core/device_shard.h"
-#include "core/error.h"
-#include "core/registry.h"
-#include "core/snapshot.h"
+#include "core/base/error.h"
+#include "core/table/device_shard.h"
+#include "core/table/registry.h"
+#include "core/table/snapshot.h"
 #include "python/bindings.h"
 
 namespace py = pybind11;

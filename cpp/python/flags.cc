@@ -2,7 +2,7 @@
 // without a call into Python in every run: see mxrec/table/turns.py.
 #include <unordered_set>
 
-#include "core/lock.h"
+#include "core/base/lock.h"
 #include "ops/kernel.h"
 #include "python/bindings.h"
 

@@ -4,13 +4,13 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/clock.h"
-#include "core/error.h"
-#include "core/kernels.h"
-#include "core/memory.h"
-#include "core/pool.h"
-#include "core/registry.h"
-#include "core/warnings.h"
+#include "core/base/error.h"
+#include "core/base/memory.h"
+#include "core/base/threads.h"
+#include "core/base/warnings.h"
+#include "core/index/clock.h"
+#include "core/kernels/kernels.h"
+#include "core/table/registry.h"
 #include "ops/kernel.h"
 #include "python/bindings.h"
 

@@ -23,7 +23,7 @@ else
   $(error VARIANT must be asan, tsan or aarch64, got $(VARIANT))
 endif
 
-OBJECTS := $(patsubst %.cc,$(OUT)/%.o,$(wildcard cpp/core/*.cc cpp/core/simd/*.cc cpp/exchange/*.cc cpp/tests/*.cc))
+OBJECTS := $(patsubst %.cc,$(OUT)/%.o,$(wildcard cpp/core/*/*.cc cpp/exchange/*.cc cpp/tests/*.cc))
 
 .PHONY: run
 run: $(OUT)/tests

@@ -3,8 +3,8 @@
 #include <numeric>
 #include <thread>
 
-#include "core/pool.h"
-#include "core/snapshot.h"
+#include "core/base/threads.h"
+#include "core/table/snapshot.h"
 
 namespace mxrec {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/id_map.h"
+#include "core/index/id_map.h"
 
 #include <doctest/doctest.h>
 
@@ -6,7 +6,7 @@
 #include <random>
 #include <set>
 
-#include "core/waiting.h"
+#include "core/index/waiting.h"
 
 namespace mxrec {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/kernels.h"
+#include "core/kernels/kernels.h"
 
 #include <doctest/doctest.h>
 
@@ -8,7 +8,7 @@
 #include <numeric>
 #include <random>
 
-#include "core/hash.h"
+#include "core/base/hash.h"
 
 namespace mxrec {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/shard.h"
+#include "core/table/shard.h"
 
 #include <doctest/doctest.h>
 #include <sys/wait.h>
@@ -11,9 +11,9 @@
 #include <thread>
 #include <utility>
 
-#include "core/pool.h"
-#include "core/registry.h"
-#include "core/snapshot.h"
+#include "core/base/threads.h"
+#include "core/table/registry.h"
+#include "core/table/snapshot.h"
 
 namespace mxrec {
 namespace {

@@ -1,0 +1,201 @@
+#include "core/base/threads.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "core/base/cpu.h"
+
+namespace mxrec {
+namespace {
+
+// A worker stays awake this long, which bridges the gaps between the phases and ops of a step.
+constexpr int64_t kAwakeNanoseconds = 200'000;
+
+std::atomic<int> thread_limit{1};
+std::atomic<int64_t> kernel_nanoseconds{0};
+std::atomic<int64_t> parallel_nanoseconds{0};
+
+int64_t Nanoseconds() {
+  const auto now = std::chrono::steady_clock::now().time_since_epoch();
+  return std::chrono::duration_cast<std::chrono::nanoseconds>(now).count();
+}
+
+// Linux often wakes a thread on its waker's core, above all in a virtual machine, where it does not
+// count a halted core as idle. The two would then take turns for longer than a step lasts.
+void LeaveCore(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || sched_getcpu() != core || sched_getaffinity(0, sizeof(allowed), &allowed) != 0) {
+    return;
+  }
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof(others), &others) == 0) {
+    sched_setaffinity(0, sizeof(allowed), &allowed);
+  }
+}
+
+struct Job {
+  int64_t tasks;
+  void (*run)(const void*, int64_t);
+  const void* body;
+  std::atomic<int64_t> next{0};
+  std::atomic<int> workers{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr error = nullptr;
+
+  bool HasTasks() const { return next.load(std::memory_order_relaxed) < tasks; }
+
+  void Work() {
+    const FlushDenormals flush;
+    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
+      try {
+        run(body, task);
+      } catch (const std::exception&) {
+        if (!failed.exchange(true)) error = std::current_exception();
+      }
+    }
+  }
+};
+
+class Pool {
+ public:
+  // Pools are never destroyed: workers may outlive static destructors, and after a fork the
+  // parent's pool may be locked by a thread that no longer exists.
+  static Pool& Get() {
+    static Pool* pool = [] {
+      pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+      return new Pool;
+    }();
+    return *pool;
+  }
+
+  void Run(Job& job) {
+    if (Post(job)) std::this_thread::yield();  // Lets a worker that woke on this core leave it.
+    job.Work();
+    {
+      const std::lock_guard<std::mutex> guard(mutex_);
+      jobs_.erase(std::find(jobs_.begin(), jobs_.end(), &job));
+    }
+    while (job.workers.load(std::memory_order_acquire) > 0) std::this_thread::yield();
+  }
+
+  std::atomic<int> kernels{0};
+
+ private:
+  // Returns whether a worker may be waiting for this core.
+  bool Post(Job& job) {
+    const std::lock_guard<std::mutex> guard(mutex_);
+    const int core = sched_getcpu();
+    const bool moved = std::exchange(caller_core_, core) != core;
+    const int wanted = static_cast<int>(std::min<int64_t>(job.tasks, thread_limit) - 1);
+    while (workers_ < wanted && StartWorker()) ++workers_;
+    jobs_.push_back(&job);
+    posts_.fetch_add(1, std::memory_order_relaxed);
+    for (int awake = workers_ - sleepers_; awake < std::min(wanted, workers_); ++awake) {
+      posted_.notify_one();
+    }
+    return moved || workers_ - sleepers_ < wanted;
+  }
+
+  // If the system refuses a thread, the others take its tasks, with the same result.
+  bool StartWorker() {
+    try {
+      std::thread([this] { Serve(); }).detach();
+      return true;
+    } catch (const std::system_error&) {
+      return false;
+    }
+  }
+
+  Job* FindJob() const {
+    for (Job* job : jobs_) {
+      if (job->HasTasks() && job->workers.load() + 1 < thread_limit) return job;
+    }
+    return nullptr;
+  }
+
+  void Serve() {
+    sigset_t interrupts;  // Ctrl-C must reach Python's main thread.
+    sigemptyset(&interrupts);
+    for (const int signal : {SIGINT, SIGTERM, SIGALRM, SIGCHLD}) sigaddset(&interrupts, signal);
+    pthread_sigmask(SIG_BLOCK, &interrupts, nullptr);
+
+    std::unique_lock<std::mutex> guard(mutex_);
+    for (;;) {
+      const uint64_t seen = posts_.load(std::memory_order_relaxed);
+      const auto news = [&] { return posts_.load(std::memory_order_relaxed) != seen; };
+      Job* job = FindJob();
+      const bool alone = jobs_.size() <= 1;
+      const int caller_core = caller_core_;
+      if (job != nullptr) job->workers.fetch_add(1);
+      guard.unlock();
+      if (job != nullptr) {
+        LeaveCore(caller_core);
+        job->Work();
+        job->workers.fetch_sub(1, std::memory_order_release);
+      }
+      const bool idle = job == nullptr || alone;
+      const int64_t deadline = Nanoseconds() + kAwakeNanoseconds;
+      while (idle && !news() && Nanoseconds() < deadline) std::this_thread::yield();
+      while (!guard.try_lock()) std::this_thread::yield();
+      if (idle) {
+        ++sleepers_;
+        posted_.wait(guard, news);
+        --sleepers_;
+      }
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable posted_;
+  std::vector<Job*> jobs_;
+  std::atomic<uint64_t> posts_{0};
+  int workers_ = 0;
+  int sleepers_ = 0;
+  int caller_core_ = -1;
+};
+
+}  // namespace
+
+void SetThreads(int threads) { thread_limit = std::max(threads, 1); }
+
+int Threads() { return thread_limit; }
+
+KernelScope::KernelScope() : start_(Nanoseconds()) { ++Pool::Get().kernels; }
+
+KernelScope::~KernelScope() {
+  --Pool::Get().kernels;
+  kernel_nanoseconds += Nanoseconds() - start_;
+}
+
+PoolSeconds MeasuredSeconds() { return {kernel_nanoseconds * 1e-9, parallel_nanoseconds * 1e-9}; }
+
+void RunTasks(int64_t tasks, bool parallel, void (*run)(const void*, int64_t), const void* body) {
+  Job job{tasks, run, body};
+  if (parallel && tasks > 1) {
+    const int64_t start = Nanoseconds();
+    Pool& pool = Pool::Get();
+    if (std::max(pool.kernels.load(), 1) < thread_limit) {
+      pool.Run(job);
+    } else {
+      job.Work();
+    }
+    parallel_nanoseconds += Nanoseconds() - start;
+  } else {
+    job.Work();
+  }
+  if (job.error) std::rethrow_exception(job.error);
+}
+
+}  // namespace mxrec

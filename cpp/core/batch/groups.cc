@@ -1,0 +1,148 @@
+#include "core/batch/groups.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "core/base/error.h"
+#include "core/base/hash.h"
+#include "core/base/threads.h"
+#include "core/index/id_map.h"
+
+namespace mxrec {
+namespace {
+
+constexpr int64_t kIdsPerPart = 2048;
+constexpr int64_t kMostParts = 1024;
+constexpr int64_t kIdsPerChunk = 4096;
+constexpr int64_t kMostChunks = 128;
+constexpr int64_t kWritesAhead = 16;
+
+}  // namespace
+
+void Batch::Check() const {
+  Require(ids.size <= kMostBatchIds, "a batch holds at most ", kMostBatchIds, " ids, got ",
+          ids.size);
+  Require(counts.empty() || counts.size == ids.size, "got ", counts.size, " counts for ", ids.size,
+          " ids");
+  int64_t bits = 0;
+  for (const int64_t count : counts) bits |= count;
+  Require(bits >= 0 && bits <= kMostBatchIds, "counts must be from 0 to ", kMostBatchIds);
+}
+
+int64_t Grouping::Parts(int64_t ids, int64_t owners) {
+  return std::max<int64_t>(std::min(ids / kIdsPerPart, kMostParts) / owners, 1) * owners;
+}
+
+Grouping Grouping::In(int32_t* memory, int64_t ids, int64_t parts) {
+  int32_t* sources = memory + 2 * parts + 1;
+  return {parts, memory, memory + parts + 1, sources, sources + ids};
+}
+
+Groups::Groups(const Batch& batch, const Grouping& grouping, int64_t owners)
+    : batch_(batch),
+      grouping_(grouping),
+      ids_(batch.ids.size),
+      counts_(batch.ids.size),
+      first_positions_(batch.ids.size),
+      places_(batch.ids.size),
+      spread_(batch.ids.size) {
+  const int64_t* ids = batch.ids.data;
+  const int64_t parts = grouping.parts;
+  if (owners == 1 && !batch.HasHoles()) {
+    Split([=](int64_t i) { return Scale(Mix(ids[i]), parts); });
+  } else {
+    Split([=, run = parts / owners](int64_t i) {
+      if (batch.IsHole(i)) return parts;
+      const int64_t rest = owners == 1 ? 0 : ids[i] % owners;
+      return (rest < 0 ? rest + owners : rest) * run + Scale(Mix(ids[i]), run);
+    });
+  }
+}
+
+// A stable counting sort, with the holes as one more part at the end.
+template <class PartOf>
+void Groups::Split(const PartOf& part_of) {
+  const int64_t size = batch_.ids.size;
+  const int64_t parts = grouping_.parts;
+  const int64_t chunk = std::max(kIdsPerChunk, size / kMostChunks + 1);
+  const int64_t chunks = (size + chunk - 1) / chunk;
+  const int64_t stride = (parts + 16) / 16 * 16;  // No two chunks count in one cache line.
+  const Buffer<int32_t> cursors(chunks * stride);
+  int32_t* const places = places_.data();
+
+  ParallelRanges(size, chunk, size, [&](int64_t begin, int64_t end) {
+    int32_t* const counted = &cursors[begin / chunk * stride];
+    std::fill_n(counted, stride, 0);
+    for (int64_t i = begin; i < end; ++i) ++counted[places[i] = static_cast<int32_t>(part_of(i))];
+  });
+
+  int32_t start = 0;
+  for (int64_t part = 0; part <= parts; ++part) {
+    grouping_.starts[part] = start;
+    for (int64_t c = 0; c < chunks; ++c) start += std::exchange(cursors[c * stride + part], start);
+  }
+  std::fill(&spread_[grouping_.starts[parts]], &spread_[size], kHole);
+
+  ParallelRanges(size, chunk, size, [&](int64_t begin, int64_t end) {
+    int32_t* const next = &cursors[begin / chunk * stride];
+    const int64_t* const ids = batch_.ids.data;
+    int64_t* const sorted = ids_.data();
+    int32_t* const sources = grouping_.sources;
+    for (int64_t i = begin; i < end; ++i) {
+      const int32_t place = places[i] = next[places[i]]++;
+      // There are more parts than the hardware can follow streams.
+      PrefetchToWrite(sorted, place + kWritesAhead);
+      PrefetchToWrite(sources, place + kWritesAhead);
+      sorted[place] = ids[i];
+      sources[place] = static_cast<int32_t>(i);
+    }
+  });
+}
+
+Span<const int64_t> Groups::Form(int64_t part) {
+  const int64_t start = grouping_.starts[part];
+  const int64_t size = grouping_.starts[part + 1] - start;
+  int64_t* const ids = &ids_[start];
+  int64_t* const counts = &counts_[start];
+  int32_t* const firsts = &first_positions_[start];
+  int32_t* const members = grouping_.members + start;
+  const int32_t* const sources = grouping_.sources + start;
+  const int64_t* const weights = batch_.counts.empty() ? nullptr : batch_.counts.data;
+
+  // Open addressing at a load of a half at most; an entry is a group, or -1.
+  const uint64_t mask = (uint64_t{4} << (63 - __builtin_clzll(size | 1))) - 1;
+  const Buffer<int32_t> buffer(mask + 1);
+  int32_t* const table = buffer.data();
+  std::memset(table, -1, (mask + 1) * sizeof(int32_t));
+  std::fill_n(counts, size, 0);
+
+  // Whether an id is new cannot be predicted, so each is first written down as the next group, and
+  // no branch depends on the answer.
+  int32_t groups = 0;
+  for (int64_t i = 0; i < size; ++i) {
+    const int64_t id = ids[i];
+    ids[groups] = id;
+    firsts[groups] = sources[i];
+    uint64_t at = Mix(id) & mask;
+    int32_t group;
+    while (group = std::min<uint32_t>(table[at], groups), ids[group] != id) at = (at + 1) & mask;
+    table[at] = members[i] = group;
+    groups += group == groups;
+    counts[group] += weights == nullptr ? 1 : weights[sources[i]];
+  }
+  grouping_.sizes[part] = groups;
+  return {ids, groups};
+}
+
+void Groups::Spread(int64_t part, const int32_t* group_values) {
+  const int64_t start = grouping_.starts[part];
+  const int64_t end = grouping_.starts[part + 1];
+  for (int64_t i = start; i < end; ++i) spread_[i] = group_values[start + grouping_.members[i]];
+}
+
+void Groups::Unsort(int64_t begin, int64_t end, int32_t* values) const {
+  for (int64_t i = begin; i < end; ++i) values[i - begin] = spread_[places_[i]];
+}
+
+}  // namespace mxrec

@@ -1,0 +1,153 @@
+// Index: which id has which slot. Admission, eviction and replacement exist here and nowhere else,
+// whichever back end holds the rows. It takes no lock: its Shard does.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "core/base/span.h"
+#include "core/batch/groups.h"
+#include "core/index/clock.h"
+#include "core/index/id_map.h"
+#include "core/index/ticket.h"
+#include "core/index/waiting.h"
+
+namespace mxrec {
+
+enum class OnFull { kDefault, kLru, kLfu, kError };
+
+struct IndexOptions {
+  int64_t capacity = 1;
+  int64_t admission_capacity = 0;
+  int64_t min_used_times = 0;
+  uint64_t max_cold_secs = 0;
+  OnFull on_full = OnFull::kDefault;
+
+  bool counts_ids() const { return min_used_times > 1; }
+  bool replaces() const { return on_full != OnFull::kDefault && on_full != OnFull::kError; }
+};
+
+struct RowRecord {
+  int64_t id;
+  int64_t time;              // The greatest `now` of the id's training lookups.
+  int64_t tick;              // The ordinal of the last of them.
+  uint32_t count;            // Its occurrences, saturating.
+  uint32_t generation : 31;  // How often the slot has been freed.
+  uint32_t changed : 1;
+
+  void Retire() { ++generation; }
+};
+static_assert(sizeof(RowRecord) == 32);
+
+// X(name), for everything that an index counts. A checkpoint keeps them all.
+#define MXREC_COUNTERS(X) \
+  X(step)                 \
+  X(tick)                 \
+  X(accumulated)          \
+  X(row_hand)             \
+  X(waiting_hand)         \
+  X(lookups)              \
+  X(hits)                 \
+  X(admitted)             \
+  X(rejected)             \
+  X(overflowed)           \
+  X(evicted)              \
+  X(nonfinite)
+
+struct Counters {
+#define MXREC_DECLARE(name) int64_t name = 0;
+  MXREC_COUNTERS(MXREC_DECLARE)
+#undef MXREC_DECLARE
+  std::optional<int64_t> latest_now;
+};
+
+// Ids that have just been given slots, whose rows and state the caller must now write.
+struct Fresh {
+  std::vector<int64_t> ids;
+  std::vector<int32_t> slots;
+  int64_t first_ordinal = 0;  // The number of ids admitted before them.
+  int64_t overflowed = 0;     // Occurrences of ids that deserved a slot and found none.
+  std::optional<int64_t> suspect_time = {};  // One that the lookup has made count as another.
+};
+
+class Index {
+ public:
+  explicit Index(const IndexOptions& options);
+  static int64_t Bytes(const IndexOptions& options);
+
+  // A training lookup: forms the groups, counts, admits and touches their ids, and writes their
+  // slots into the ticket, whose grouping `groups` must use. The groups then hold the slots too,
+  // ready for Unsort. If it throws for want of room, nothing has changed.
+  Fresh Resolve(Groups& groups, const Moment& moment, const Ticket& ticket);
+
+  // A read-only lookup of the positions [begin, end).
+  void Find(const Batch& batch, int64_t begin, int64_t end, int32_t* slots) const;
+
+  // Writes the slots of one part of a ticket, with kAbsent where the id has lost its row since, and
+  // notes that those rows are about to change. Different parts may run at once.
+  void Redeem(const Ticket& ticket, int64_t part, int32_t* slots);
+
+  // Gives every id a slot, bypassing admission, or throws and changes nothing.
+  Fresh Claim(Span<const int64_t> ids, int32_t* slots);
+
+  void RemoveRows(Span<const int64_t> ids);
+  void RemoveWaiting(Span<const int64_t> ids);
+  void Clear();
+  int64_t Evict(std::optional<int64_t> now);
+
+  // The greatest `now` that a lookup has passed, or else the wall clock.
+  int64_t Clock() const;
+  // Heals a suspect clock if the rows show other times, as those of an old checkpoint may. Gives
+  // what the clock was then.
+  std::optional<int64_t> HealStoredClock();
+  // After an upsert. Each copy of a table has dated its rows by its own wall clock, so the next
+  // lookup that brings the common one dates them again.
+  void DateAgain() { dates_again_ = !counters_.latest_now; }
+
+  // For snapshots: see ChangeLog.
+  void MarkChanges();
+
+  const IndexOptions& options() const { return options_; }
+  int64_t bytes() const { return rows_.bytes() + waiting_.bytes(); }
+  IdMap<RowRecord>& rows() { return rows_; }
+  const IdMap<RowRecord>& rows() const { return rows_; }
+  WaitingMap& waiting() { return waiting_; }
+  Counters& counters() { return counters_; }
+  const Counters& counters() const { return counters_; }
+
+ private:
+  struct Candidate;
+  struct PartResult;
+  struct Timing {
+    int64_t time;
+    std::optional<int64_t> suspect;
+  };
+
+  // Moves the clock on for a lookup, and gives the time of its rows: see clock.h.
+  Timing Advance(const Moment& moment);
+  std::optional<int64_t> LastTrustedTime(int64_t wall_clock) const;
+  void Heal(int64_t time, int64_t wall_clock);
+  template <class Chosen>
+  void DateRows(int64_t time, const Chosen& chosen);
+
+  void RequireRoom(int64_t new_ids) const;
+  int64_t CountDeserving(const Groups& groups, int64_t part) const;
+  void Probe(const Groups& groups, int64_t part, int64_t time, const Ticket& ticket,
+             PartResult& result);
+  Fresh Admit(const Groups& groups, int64_t time, const Ticket& ticket, PartResult& all);
+  void Replace(int64_t wanted, int64_t unread);
+  std::vector<int32_t> LeastUsed(const Window& window, int64_t count) const;
+  void EvictRows(Span<const int32_t> slots);
+
+  IndexOptions options_;
+  IdMap<RowRecord> rows_;
+  WaitingMap waiting_;
+  Counters counters_;
+  // Moves whenever a slot is freed or `changed` bits are cleared. While it stands, a ticket is good
+  // as it is, and its update need not visit the records.
+  int64_t epoch_ = 0;
+  bool dates_again_ = false;
+};
+
+}  // namespace mxrec

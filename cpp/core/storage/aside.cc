@@ -1,0 +1,80 @@
+#include "core/storage/aside.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "core/base/error.h"
+#include "core/base/threads.h"
+
+namespace mxrec {
+
+Aside::Aside(std::vector<int32_t> slots, const float* values, int64_t dim, const float* state,
+             int64_t width)
+    : slots_(std::move(slots)),
+      values_(values),
+      state_(state),
+      dim_(dim),
+      width_(width),
+      words_(slots_.empty() ? 0 : slots_.back() / 64 + 1),
+      marks_(slots_.size()) {
+  const int64_t bytes = slots_.size() * (dim + width) * sizeof(float);
+  copies_.reset(AllocateBlock(bytes), [bytes](void* block) { FreeBlock(block, bytes); });
+  for (int64_t place = slots_.size(); place-- > 0;) {
+    Word& word = words_[slots_[place] / 64];
+    word.members |= uint64_t{1} << (slots_[place] % 64);
+    word.first = place;
+  }
+}
+
+// Gives the mark, once nobody is copying the row. If that is kUntouched, the caller now is.
+int32_t Aside::Claim(int64_t place) {
+  for (;; std::this_thread::yield()) {
+    int32_t mark = marks_[place].load(std::memory_order_acquire);
+    if (mark > kBusy) return mark;
+    if (mark == kUntouched && marks_[place].compare_exchange_strong(mark, kBusy)) return kUntouched;
+  }
+}
+
+void Aside::CopyLive(int64_t place, float* values, float* state) const {
+  std::copy_n(values_ + slots_[place] * dim_, dim_, values);
+  std::copy_n(state_ + slots_[place] * width_, width_, state);
+}
+
+float* Aside::copy(int64_t number) const {
+  return static_cast<float*>(copies_.get()) + number * (dim_ + width_);
+}
+
+void Aside::Preserve(Span<const int32_t> slots) {
+  for (const int32_t slot : slots) {
+    if (slot < 0 || slot / 64 >= static_cast<int64_t>(words_.size())) continue;
+    const Word& word = words_[slot / 64];
+    const uint64_t bit = uint64_t{1} << (slot % 64);
+    if ((word.members & bit) == 0) continue;
+    const int64_t place = word.first + __builtin_popcountll(word.members & (bit - 1));
+    if (Claim(place) != kUntouched) continue;
+    const int32_t number = copy_count_++;
+    CopyLive(place, copy(number), copy(number) + dim_);
+    marks_[place].store(kCopied + number, std::memory_order_release);
+  }
+}
+
+void Aside::PreserveAll() {
+  ParallelRanges(slots_.size(), 4096, slots_.size(),
+                 [&](int64_t begin, int64_t end) { Preserve({&slots_[begin], end - begin}); });
+}
+
+void Aside::Take(int64_t begin, int64_t end, float* values, float* state) {
+  for (int64_t place = begin; place < end; ++place, values += dim_, state += width_) {
+    const int32_t mark = Claim(place);
+    Require(mark != kTaken, "a row of its snapshot was read twice");
+    if (mark == kUntouched) {
+      CopyLive(place, values, state);
+    } else {
+      std::copy_n(copy(mark - kCopied), dim_, values);
+      std::copy_n(copy(mark - kCopied) + dim_, width_, state);
+    }
+    marks_[place].store(kTaken, std::memory_order_release);
+  }
+}
+
+}  // namespace mxrec

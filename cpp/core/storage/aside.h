@@ -1,0 +1,57 @@
+// Aside: the rows of a snapshot as they were, for a reader that takes them while training goes on.
+//
+// Copying a large table stops training for as long as its fresh pages take to fault in. So nothing
+// is copied at first. Whoever is about to write a row calls Preserve, which copies the row if the
+// reader has not had it yet. The reader takes no lock of the shard: the two meet at the row's mark.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "core/base/memory.h"
+#include "core/base/span.h"
+
+namespace mxrec {
+
+class Aside {
+ public:
+  // `slots` rise. The two arrays must stay until all rows are taken or preserved.
+  Aside(std::vector<int32_t> slots, const float* values, int64_t dim, const float* state,
+        int64_t width);
+
+  const std::vector<int32_t>& slots() const { return slots_; }
+  int64_t width() const { return width_; }
+
+  // Any threads may call these at once. Negative slots are skipped.
+  void Preserve(Span<const int32_t> slots);
+  void PreserveAll();
+
+  // The rows of `slots()[begin, end)`, each of which can be taken once.
+  void Take(int64_t begin, int64_t end, float* values, float* state);
+
+ private:
+  // A mark from kCopied up also says which copy is the row's.
+  static constexpr int32_t kUntouched = 0, kBusy = 1, kTaken = 2, kCopied = 3;
+
+  struct Word {
+    uint64_t members = 0;  // Which of 64 slots the snapshot has.
+    int64_t first = 0;     // The place of the first of them in `slots_`.
+  };
+
+  int32_t Claim(int64_t place);
+  void CopyLive(int64_t place, float* values, float* state) const;
+  float* copy(int64_t number) const;
+
+  const std::vector<int32_t> slots_;
+  const float* const values_;
+  const float* const state_;
+  const int64_t dim_, width_;
+  std::vector<Word> words_;
+  std::vector<std::atomic<int32_t>> marks_;
+  std::shared_ptr<void> copies_;  // Room for all, whose pages are taken only as rows arrive.
+  std::atomic<int32_t> copy_count_{0};
+};
+
+}  // namespace mxrec

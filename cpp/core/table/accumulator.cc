@@ -1,0 +1,107 @@
+#include "core/table/accumulator.h"
+
+#include <algorithm>
+
+#include "core/base/error.h"
+#include "core/base/threads.h"
+#include "core/kernels/kernels.h"
+
+namespace mxrec {
+
+Accumulator::Accumulator(Index& index, int64_t shard, int64_t dim)
+    : index_(index), shard_(shard), dim_(dim), places_(index.options().capacity) {}
+
+void Accumulator::Add(const Ticket& ticket, const float* gradient) {
+  const Grouping& grouping = ticket.grouping;
+  const Buffer<int32_t> places(ticket.header->ids);  // Per group.
+  for (int64_t part = 0; part < grouping.parts; ++part) {
+    int32_t* const own = &places[grouping.starts[part]];
+    index_.Redeem(ticket, part, own);
+    for (int64_t i = 0; i < grouping.sizes[part]; ++i) {
+      if (own[i] != kAbsent) own[i] = PlaceOf(own[i]);
+    }
+  }
+  ParallelFor(grouping.parts, ticket.header->ids, [&](int64_t part) {
+    std::vector<int32_t> from, to;
+    for (int64_t i = grouping.starts[part]; i < grouping.starts[part + 1]; ++i) {
+      const int32_t place = places[grouping.starts[part] + grouping.members[i]];
+      if (place == kAbsent) continue;
+      from.push_back(grouping.sources[i]);
+      to.push_back(place);
+    }
+    ActiveKernels().scatter_add(gradient, dim_, from, to.data(), nullptr, sums_.data());
+  });
+}
+
+// The entry of the row that has this slot now.
+int32_t Accumulator::PlaceOf(int32_t slot) {
+  const int32_t generation = index_.rows()[slot].generation;
+  int32_t& place = places_[slot];
+  if (place >= static_cast<int64_t>(entries_.size()) || entries_[place].slot != slot) {
+    place = static_cast<int32_t>(entries_.size());
+    sums_.resize((place + int64_t{1}) * dim_);
+    entries_.push_back({slot, generation});
+  } else if (entries_[place].generation != generation) {
+    entries_[place].generation = generation;
+    std::fill_n(&sums_[place * dim_], dim_, 0.0f);
+  }
+  return place;
+}
+
+void Accumulator::Take(int64_t runs, int64_t least_ids, const AllocateGradient& allocate) {
+  std::vector<Entry> live;
+  std::vector<const float*> sums;
+  for (size_t place = 0; place < entries_.size(); ++place) {
+    const Entry entry = entries_[place];
+    if (static_cast<int32_t>(index_.rows()[entry.slot].generation) != entry.generation) continue;
+    live.push_back(entry);
+    sums.push_back(&sums_[place * dim_]);
+  }
+  float* const means = Write(live, least_ids, allocate);
+  const float divisor = static_cast<float>(runs);
+  ParallelRanges(live.size(), 1024, live.size(), [&](int64_t i, int64_t end) {
+    for (; i < end; ++i) {
+      std::transform(sums[i], sums[i] + dim_, means + i * dim_,
+                     [divisor](float sum) { return sum / divisor; });
+    }
+  });
+  entries_.clear();
+  sums_.clear();
+}
+
+void Accumulator::TakeNothing(int64_t least_ids, const AllocateGradient& allocate) const {
+  Write({}, least_ids, allocate);
+}
+
+// Writes the ticket of a lookup whose ids are the entries' slots, and gives its gradient to fill.
+float* Accumulator::Write(const std::vector<Entry>& entries, int64_t least_ids,
+                          const AllocateGradient& allocate) const {
+  const int64_t live = entries.size();
+  Require(least_ids == 0 || live <= least_ids, "its accumulated runs have ", live,
+          " rows, and this update has room for ", least_ids, "; train it with one update op");
+  std::vector<int64_t> slots(std::max(live, least_ids), kAbsent);
+  for (int64_t i = 0; i < live; ++i) slots[i] = entries[i].slot;
+  const int64_t size = slots.size();
+  const std::pair<int32_t*, float*> out = allocate(size);
+  std::fill(out.second + live * dim_, out.second + size * dim_, 0.0f);
+
+  const Ticket ticket = Ticket::In(out.first, size);
+  *ticket.header = {shard_, -1, size, size};  // Of no epoch, so the update checks the generations.
+  Groups groups({slots, {}, kAbsent}, ticket.grouping);
+  ParallelFor(ticket.grouping.parts, size, [&](int64_t part) {
+    const int64_t start = ticket.grouping.starts[part];
+    const int64_t end = start + groups.Form(part).size;
+    for (int64_t group = start; group < end; ++group) {
+      const Entry entry = entries[groups.first_positions()[group]];
+      ticket.slots[group] = entry.slot;
+      ticket.generations[group] = entry.generation;
+    }
+  });
+  return out.second;
+}
+
+int64_t Accumulator::bytes() const {
+  return places_.bytes() + entries_.capacity() * sizeof(Entry) + sums_.capacity() * sizeof(float);
+}
+
+}  // namespace mxrec

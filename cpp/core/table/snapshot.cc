@@ -1,0 +1,254 @@
+#include "core/table/snapshot.h"
+
+#include <algorithm>
+#include <shared_mutex>
+
+#include "core/base/error.h"
+#include "core/base/threads.h"
+
+namespace mxrec {
+namespace {
+
+std::string BaseLocked(Shard& shard) {
+  Index& index = shard.index();
+  const bool complete = index.rows().log().complete() && index.waiting().log().complete();
+  return complete ? shard.lineage().base : "";
+}
+
+template <class Map>
+const Bitmap& Chosen(const Map& map, bool incremental) {
+  return incremental ? map.log().pending() : map.live();
+}
+
+template <class Map>
+int64_t Count(const Map& map, bool incremental) {
+  int64_t count = 0;
+  for (int64_t word = 0; word < Bitmap::Words(map.slot_end()); ++word) {
+    count += __builtin_popcountll(Chosen(map, incremental).word(word));
+  }
+  return count;
+}
+
+template <class Map>
+std::vector<int32_t> Next(const Map& map, bool incremental, int64_t& cursor, int64_t most) {
+  Require(cursor >= 0 && most > 0, "a chunk needs a cursor from 0 and a size from 1");
+  std::vector<int32_t> slots;
+  cursor = Chosen(map, incremental).Collect(cursor, map.slot_end(), most, slots);
+  return slots;
+}
+
+// Before a map is emptied for good: logging every id as removed would cost 8 bytes each.
+template <class Map>
+void StopLogging(Map& map) {
+  for (int64_t word = 0; word < Bitmap::Words(map.slot_end()); ++word) {
+    map.log().MarkWord(word, 0, 0);
+  }
+}
+
+// Ticks from a file may be anything, but replacement relies on none lying in the future.
+int64_t PastTick(int64_t tick, const Counters& counters) {
+  return std::clamp<int64_t>(tick, 0, counters.tick);
+}
+
+void WriteColumns(const RowRecord& row, int64_t i, const ColumnsOut& out) {
+  out.ids[i] = row.id;
+  out.counts[i] = row.count;
+  out.ticks[i] = row.tick;
+  out.times[i] = row.time;
+}
+
+}  // namespace
+
+std::string Base(Shard& shard) {
+  const std::shared_lock<FairLock> guard(shard.lock());
+  return BaseLocked(shard);
+}
+
+bool IsJustLoaded(Shard& shard) {
+  const std::shared_lock<FairLock> guard(shard.lock());
+  return shard.provenance().restored_tick == shard.index().counters().tick;
+}
+
+bool IsInterrupted(Shard& shard) {
+  const std::shared_lock<FairLock> guard(shard.lock());
+  const Provenance& provenance = shard.provenance();
+  return provenance.interrupted &&
+         provenance.restored_tick.value_or(0) == shard.index().counters().tick;
+}
+
+void MarkInterrupted(Shard& shard) {
+  const std::lock_guard<FairLock> guard(shard.lock());
+  const int64_t tick = shard.index().counters().tick;
+  shard.provenance().interrupted = true;
+  shard.provenance().restored_tick = tick > 0 ? std::optional<int64_t>(tick) : std::nullopt;
+}
+
+Shard& HeldShard::shard() const {
+  if (!guard_.owns_lock()) Fail(Code::kFailedPrecondition, "its snapshot or restore has ended");
+  return *shard_;
+}
+
+void HeldShard::Release() {
+  if (guard_.owns_lock()) guard_.unlock();
+}
+
+void HeldShard::CommitLocked(const std::string& base) {
+  shard_->index().rows().log().Commit();
+  shard_->index().waiting().log().Commit();
+  shard_->lineage().base = base;
+}
+
+Snapshot::Snapshot(std::shared_ptr<Shard> shard, const std::string& since)
+    : HeldShard(std::move(shard)),
+      incremental_(!since.empty() && since == BaseLocked(*shard_)),
+      mark_(++shard_->lineage().marks) {
+  shard_->index().MarkChanges();
+}
+
+int64_t Snapshot::row_count() const { return Count(shard().index().rows(), incremental_); }
+
+int64_t Snapshot::waiting_count() const { return Count(shard().index().waiting(), incremental_); }
+
+std::vector<int32_t> Snapshot::NextRows(int64_t& cursor, int64_t most) const {
+  return Next(shard().index().rows(), incremental_, cursor, most);
+}
+
+std::vector<int32_t> Snapshot::NextWaiting(int64_t& cursor, int64_t most) const {
+  return Next(shard().index().waiting(), incremental_, cursor, most);
+}
+
+void Snapshot::ReadRecords(Span<const int32_t> slots, const ColumnsOut& out) const {
+  const IdMap<RowRecord>& rows = shard().index().rows();
+  for (int64_t i = 0; i < slots.size; ++i) WriteColumns(rows[slots[i]], i, out);
+}
+
+void Snapshot::ReadRows(Span<const int32_t> slots, float* values, float* state) const {
+  const Rows& rows = shard().rows();
+  const int64_t dim = options().dim;
+  const int64_t width = rows.layout().width();
+  ParallelRanges(slots.size, 1024, slots.size, [&](int64_t i, int64_t end) {
+    for (; i < end; ++i) {
+      std::copy_n(rows.values(slots[i]), dim, values + i * dim);
+      std::copy_n(rows.state(slots[i]), width, state + i * width);
+    }
+  });
+}
+
+void Snapshot::ReadWaiting(Span<const int32_t> slots, const ColumnsOut& out) const {
+  Index& index = shard().index();
+  const int64_t tick = index.counters().tick;
+  for (int64_t i = 0; i < slots.size; ++i) {
+    const WaitingRecord& record = index.waiting()[slots[i]];
+    out.ids[i] = record.id;
+    out.counts[i] = record.count;
+    out.ticks[i] = tick - (static_cast<uint32_t>(tick) - record.tick);
+  }
+}
+
+Span<const int64_t> Snapshot::removed_rows() const {
+  return incremental_ ? shard().index().rows().log().removed() : Span<const int64_t>();
+}
+
+Span<const int64_t> Snapshot::removed_waiting() const {
+  return incremental_ ? shard().index().waiting().log().removed() : Span<const int64_t>();
+}
+
+void Snapshot::Commit(const std::string& base) {
+  Release();
+  const std::lock_guard<FairLock> guard(shard_->lock());
+  if (shard_->lineage().marks == mark_) CommitLocked(base);
+}
+
+RowsAside::RowsAside(const Snapshot& snapshot)
+    : shard_(snapshot.shared()), records_(snapshot.row_count()) {
+  int64_t cursor = 0;
+  aside_ = shard_->rows().SetAside(snapshot.NextRows(cursor, INT32_MAX));
+  const IdMap<RowRecord>& rows = shard_->index().rows();
+  ParallelRanges(size(), 16384, size(), [&](int64_t i, int64_t end) {
+    for (; i < end; ++i) records_[i] = rows[aside_->slots()[i]];
+  });
+}
+
+void RowsAside::Take(int64_t begin, int64_t end, const ColumnsOut& out, float* values,
+                     float* state) {
+  Require(begin >= 0 && begin <= end && end <= size(), "its snapshot has ", size(), " rows");
+  for (int64_t i = begin; i < end; ++i) WriteColumns(records_[i], i - begin, out);
+  aside_->Take(begin, end, values, state);
+}
+
+Restore::Restore(std::shared_ptr<Shard> shard, const Counters& counters, const StateLayout& layout)
+    : HeldShard(std::move(shard)) {
+#define MXREC_CHECK(name)                                                                  \
+  Require(counters.name >= 0 && counters.name < INT64_MAX / 2, "its " #name " cannot be ", \
+          counters.name);
+  MXREC_COUNTERS(MXREC_CHECK)
+#undef MXREC_CHECK
+  Require(layout.width() <= 16 * kMostDim, "its state cannot be ", layout.width(), " wide");
+  if (options().holds_rows) shard_->rows().UseLayout(layout, 0);
+  StopLogging(shard_->index().rows());
+  StopLogging(shard_->index().waiting());
+  shard_->index().Clear();
+  shard_->index().counters() = counters;
+  shard_->lineage() = {"", shard_->lineage().marks + 1};
+  shard_->provenance() = {false, std::nullopt, true};
+}
+
+std::vector<int32_t> Restore::PutRecords(int64_t size, const ColumnsIn& in) {
+  Index& index = shard().index();
+  std::vector<int32_t> slots(size);
+  index.Claim({in.ids, size}, slots.data());
+  for (int64_t i = 0; i < size; ++i) {
+    RowRecord& row = index.rows()[slots[i]];
+    row.count = in.counts[i];
+    row.tick = PastTick(in.ticks[i], index.counters());
+    row.time = in.times[i];
+  }
+  return slots;
+}
+
+void Restore::PutRows(Span<const int32_t> slots, const float* values, const float* state) {
+  const Rows& rows = shard().rows();
+  const int64_t dim = options().dim;
+  const int64_t width = rows.layout().width();
+  ParallelRanges(slots.size, 1024, slots.size, [&](int64_t i, int64_t end) {
+    rows.BeforeWriting({slots.data + i, end - i});
+    for (; i < end; ++i) {
+      std::copy_n(values + i * dim, dim, rows.values(slots[i]));
+      std::copy_n(state + i * width, width, rows.state(slots[i]));
+    }
+  });
+}
+
+void Restore::PutWaiting(int64_t size, const ColumnsIn& in) {
+  Index& index = shard().index();
+  Counters& counters = index.counters();
+  index.RemoveWaiting({in.ids, size});
+  std::vector<WaitingRecord> records;
+  index.rows().FindEach({in.ids, size}, [&](int64_t i, int32_t slot) {
+    if (slot != kAbsent || in.counts[i] == 0) return;
+    records.push_back(WaitingRecord::Of(in.ids[i], in.counts[i], PastTick(in.ticks[i], counters)));
+  });
+  // A file may repeat an id, and the map must not.
+  std::sort(records.begin(), records.end(),
+            [](const auto& a, const auto& b) { return a.id < b.id; });
+  const auto same_id = [](const auto& a, const auto& b) { return a.id == b.id; };
+  records.erase(std::unique(records.begin(), records.end(), same_id), records.end());
+  forgot_counts_ |= static_cast<int64_t>(records.size()) > index.waiting().room();
+  Remember(std::move(records), counters.tick, counters.waiting_hand, index.waiting());
+}
+
+void Restore::Commit(const std::string& base) {
+  shard().index().MarkChanges();
+  CommitLocked(forgot_counts_ ? "" : base);
+  shard_->provenance() = {false, shard_->index().counters().tick, false};
+  Release();
+}
+
+void Restore::Close() {
+  if (!guard_.owns_lock()) return;
+  shard_->index().Clear();
+  shard_->index().counters() = {};
+  Release();
+}
+
+}  // namespace mxrec

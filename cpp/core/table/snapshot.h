@@ -1,0 +1,128 @@
+// A shard's contents on their way to and from a checkpoint, in chunks of bounded size.
+//
+// Both classes hold the shard's lock from construction until Close, so a snapshot is one moment of
+// the shard and nobody sees it half restored. Each is for one thread at a time.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "core/base/buffer.h"
+#include "core/storage/aside.h"
+#include "core/table/shard.h"
+
+namespace mxrec {
+
+// Parallel arrays. Waiting ids have no times.
+template <class Int64, class Uint32>
+struct Columns {
+  Int64* ids;
+  Uint32* counts;
+  Int64* ticks;
+  Int64* times;
+};
+using ColumnsOut = Columns<int64_t, uint32_t>;
+using ColumnsIn = Columns<const int64_t, const uint32_t>;
+
+// The name that deltas of this shard can count from, or "".
+std::string Base(Shard& shard);
+
+// Whether it was restored, and has had no training lookup since.
+bool IsJustLoaded(Shard& shard);
+
+// Whether a load gave up on it, and it has not been restored, cleared or trained since.
+bool IsInterrupted(Shard& shard);
+void MarkInterrupted(Shard& shard);
+
+class HeldShard {
+ public:
+  explicit HeldShard(std::shared_ptr<Shard> shard)
+      : shard_(std::move(shard)), guard_(shard_->lock()) {}
+
+  // Throws once closed.
+  Shard& shard() const;
+  const ShardOptions& options() const { return shard_->options(); }
+  const std::shared_ptr<Shard>& shared() const { return shard_; }
+
+ protected:
+  void Release();
+  void CommitLocked(const std::string& base);
+
+  std::shared_ptr<Shard> shard_;
+  std::unique_lock<FairLock> guard_;
+};
+
+class Snapshot : public HeldShard {
+ public:
+  // A delta if `since` is the shard's base, and otherwise whole.
+  Snapshot(std::shared_ptr<Shard> shard, const std::string& since);
+
+  bool incremental() const { return incremental_; }
+  int64_t row_count() const;
+  int64_t waiting_count() const;
+
+  // Up to `most` of the snapshot's slots from `cursor` on, which moves past them.
+  std::vector<int32_t> NextRows(int64_t& cursor, int64_t most) const;
+  std::vector<int32_t> NextWaiting(int64_t& cursor, int64_t most) const;
+
+  // These take slots that the two above gave.
+  void ReadRecords(Span<const int32_t> slots, const ColumnsOut& out) const;
+  void ReadRows(Span<const int32_t> slots, float* values, float* state) const;
+  void ReadWaiting(Span<const int32_t> slots, const ColumnsOut& out) const;
+
+  Span<const int64_t> removed_rows() const;
+  Span<const int64_t> removed_waiting() const;
+
+  void Close() { Release(); }
+
+  // Makes this snapshot the base, unless a later one has been taken. Closes it.
+  void Commit(const std::string& base);
+
+ private:
+  bool incremental_;
+  int64_t mark_;
+};
+
+// A snapshot's rows with their records, which outlive its hold on the shard.
+class RowsAside {
+ public:
+  explicit RowsAside(const Snapshot& snapshot);
+
+  int64_t size() const { return aside_->slots().size(); }
+  int64_t width() const { return aside_->width(); }
+  const ShardOptions& options() const { return shard_->options(); }
+
+  // Each row can be taken once.
+  void Take(int64_t begin, int64_t end, const ColumnsOut& out, float* values, float* state);
+
+ private:
+  std::shared_ptr<Shard> shard_;
+  Buffer<RowRecord> records_;
+  std::shared_ptr<Aside> aside_;
+};
+
+class Restore : public HeldShard {
+ public:
+  // Empties the shard, unless there is no memory for the layout's state.
+  Restore(std::shared_ptr<Shard> shard, const Counters& counters, const StateLayout& layout);
+  ~Restore() { Close(); }
+
+  // Adds or overwrites records, and gives their slots. Throws if they do not fit.
+  std::vector<int32_t> PutRecords(int64_t size, const ColumnsIn& in);
+  void PutRows(Span<const int32_t> slots, const float* values, const float* state);
+  void PutWaiting(int64_t size, const ColumnsIn& in);
+
+  // Keeps what was put, as the base of that name unless counts were forgotten for want of room.
+  void Commit(const std::string& base);
+
+  // Without a Commit, leaves the shard empty.
+  void Close();
+
+ private:
+  bool forgot_counts_ = false;
+};
+
+}  // namespace mxrec
