@@ -12,8 +12,8 @@ import tqdm
 
 from mxrec import doctor
 from mxrec._version import __version__
-from mxrec.checkpoint import exporting, reading
-from mxrec.checkpoint.opening import Opened, Place
+from mxrec.checkpoint.offline import exporting, reading
+from mxrec.checkpoint.storage.opening import Opened, Place
 from mxrec.runtime import checks
 
 

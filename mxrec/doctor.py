@@ -13,10 +13,10 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 import mxrec
-from mxrec.backends.device import adapter, placement
+from mxrec.ascend import adapter, environment, placement
+from mxrec.ascend.hccl import HcclCommunicator
 from mxrec.distributed import world
-from mxrec.distributed.hccl import HcclCommunicator
-from mxrec.runtime import ascend, native, scopes, state
+from mxrec.runtime import native, scopes, state
 from mxrec.table.table import StaticEmbTable, parts_of
 
 _STEPS, _BATCH, _BAG, _DIM, _IDS = 6, 32, 4, 8, 300
@@ -27,7 +27,7 @@ _ENVIRONMENT = (
     "RANK_TABLE_FILE",
     "RANK_ID",
     "RANK_SIZE",
-    *map(str.upper, ascend.CM_KEYS),
+    *map(str.upper, environment.CM_KEYS),
 )
 
 
@@ -65,7 +65,7 @@ def _versions() -> dict[str, object]:
         "NumPy": np.__version__,
         "Python": platform.python_version(),
         "system": platform.platform(),
-        "Ascend adapter": ascend.installed_adapter() or "not installed",
+        "Ascend adapter": environment.installed_adapter() or "not installed",
     }
 
 

@@ -9,8 +9,9 @@ import threading
 from typing import Mapping
 
 from mxrec._version import __version__
+from mxrec.ascend import environment
 from mxrec.distributed import stopping, world
-from mxrec.runtime import ascend, checks, config, copies, cores, launcher, native, state
+from mxrec.runtime import checks, config, copies, cores, launcher, native, state
 from mxrec.table import spec
 
 _logger = logging.getLogger("mxrec")
@@ -33,7 +34,7 @@ def init(toml_path: str | os.PathLike[str] | None = None) -> None:
             raise RuntimeError("mxrec is already started; call mxrec.shutdown() to start afresh")
         settings, warnings = (config.Config(), []) if toml_path is None else _load(toml_path)
         layout = launcher.layout(os.environ)
-        variables, more_warnings = ascend.environment(
+        variables, more_warnings = environment.for_rank(
             settings.use_ranktable, settings.cm_node_info, layout, os.environ
         )
         warnings += copies.warnings(layout, os.environ, "ASCEND_DEVICE_ID" in variables)
@@ -99,7 +100,7 @@ def _load(toml_path: str | os.PathLike[str]) -> tuple[config.Config, list[str]]:
 def _resolve(settings: config.Config, layout: launcher.Layout) -> state.Runtime:
     backend = settings.backend
     if backend == "auto":
-        backend = "device" if ascend.installed_adapter() else "native"
+        backend = "device" if environment.installed_adapter() else "native"
     return state.Runtime(
         config=settings,
         backend=backend,

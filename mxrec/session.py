@@ -6,8 +6,8 @@ import os
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.device import adapter, system
-from mxrec.backends.device.session import amend_config
+from mxrec.ascend import adapter, system
+from mxrec.ascend.session import amend_config
 from mxrec.lifecycle import get_rank_size
 from mxrec.runtime import checks, native
 

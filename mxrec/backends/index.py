@@ -8,19 +8,12 @@ from typing import Callable, NamedTuple, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.contents import Contents
 from mxrec.backends.index_contents import IndexContents
-from mxrec.backends.interface import (
-    DISTRIBUTIONS,
-    ON_FULL,
-    STATS,
-    Groups,
-    Request,
-    ShardSpec,
-    Store,
-)
+from mxrec.backends.interface import Groups, Request, Store
 from mxrec.runtime import scopes
 from mxrec.runtime.native import ops, optional_input, shaped, text_input
+from mxrec.specs.contents import Contents
+from mxrec.specs.shard import DISTRIBUTIONS, ON_FULL, STATS, ShardSpec
 
 # TensorFlow's error for use before init shows this name.
 OWNER_VARIABLE = "needs_get_init_hashtable_op"

@@ -11,66 +11,10 @@ import abc
 import dataclasses
 from typing import Any, Callable, ContextManager, NamedTuple, Sequence
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.contents import Contents
-from mxrec.runtime import checks
-
-MOST_DIM = 512
-STATS = (
-    "size",
-    "capacity",
-    "bytes",
-    "lookups",
-    "hits",
-    "admitted",
-    "rejected",
-    "overflowed",
-    "evicted",
-    "nonfinite",
-)
-ON_FULL = ("default", "lru", "lfu", "error")
-DISTRIBUTIONS = ("block", "uniform", "normal", "truncated_normal", "matrix")
-
-
-@dataclasses.dataclass(frozen=True)
-class FirstValues:
-    """How a new id gets its row.
-
-    A random distribution gives `center + scale * x`, where `x` depends on the seed, the table's
-    name and the id alone. `"block"` hands out the rows of `block()`, a `[k, dim]` tensor, in turn.
-    So does `"matrix"`, but for the ids from 0 to `k - 1`, which get the row of their number.
-    """
-
-    distribution: str
-    center: float = 0.0
-    scale: float = 1.0
-    seed: int = 0
-    block: Callable[[], tf.Tensor] | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class ShardSpec:
-    """One rank's part of a table: shard number `part` of `parts`. All values are checked."""
-
-    name: str
-    dim: int
-    capacity: int
-    admission_capacity: int
-    min_used_times: int
-    max_cold_secs: int
-    on_full: str
-    default_value: float
-    first_values: FirstValues
-    part: int = 0
-    parts: int = 1
-    # The ids and rows that a new shard gets from its init op.
-    weights: tuple[np.ndarray, np.ndarray] | None = dataclasses.field(default=None, compare=False)
-
-    @property
-    def about(self) -> str:
-        return checks.about(self.name)
+from mxrec.specs.contents import Contents
+from mxrec.specs.shard import ShardSpec
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,11 +7,12 @@ from typing import Any, ContextManager, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.device import adapter
+from mxrec.ascend import adapter
 from mxrec.backends.index import IndexedShard, batch_inputs, find_groups, result_rows
-from mxrec.backends.interface import Backend, Groups, Request, Rule, ShardSpec, Store, Ticket, Watch
+from mxrec.backends.interface import Backend, Groups, Request, Rule, Store, Ticket, Watch
 from mxrec.runtime import scopes
 from mxrec.runtime.native import ops, optional_input, shaped, text_input
+from mxrec.specs.shard import ShardSpec
 
 for _op in ("MxrecLookup", "MxrecRead", "MxrecExport"):
     tf.no_gradient(_op)

@@ -8,9 +8,10 @@ from typing import Any, Callable, Dict, Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.checkpoint import restoring, signals
-from mxrec.checkpoint.header import FORMAT, Header, Layout, check_format
-from mxrec.checkpoint.pieces import Piece, chunks_of
+from mxrec.checkpoint import signals
+from mxrec.checkpoint.format.arrays import Piece, chunks_of
+from mxrec.checkpoint.format.header import FORMAT, Header, Layout, check_format
+from mxrec.checkpoint.load import one_shard
 from mxrec.runtime import tensors
 from mxrec.table.shards import check_session, initialized_contents, live_contents
 from mxrec.table.table import StaticEmbTable, parts_of
@@ -66,7 +67,7 @@ def unpack(
     pieces = [_Packed(header, arrays, f"{parts.about}{source}") for header, arrays in shards]
     if not pieces:
         raise ValueError(f"{parts.about}{source} has no shard of it")
-    restoration = restoring.Restoration(table, [pieces], source)
+    restoration = one_shard.Restoration(table, [pieces], source)
 
     def restore() -> None:
         (contents,) = initialized_contents([parts], sess)

@@ -14,8 +14,6 @@ import threading
 from types import FrameType
 from typing import Any, Callable, Iterator, TypeVar
 
-from mxrec.distributed import lockstep
-
 T = TypeVar("T")
 
 # Those by which people and schedulers stop a job, or ask it to save.
@@ -48,7 +46,7 @@ def _note(number: int, frame: FrameType | None) -> None:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """A scope in which no handler runs, but for Ctrl-C's at `safe_point` and in `together`."""
+    """A scope in which no handler runs, but for Ctrl-C's at `safe_point` and in a wait."""
     if _thread.deferring or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -80,8 +78,8 @@ def safe_point() -> None:
             _thread.handlers[number](number, None)
 
 
-def _collective(call: Callable[[str, Any], T], name: str, work: Callable[[], Any]) -> T:
-    """One of `lockstep`'s calls, whose wait for the other ranks Ctrl-C may end."""
+def work_then_wait(call: Callable[[str, Any], T], name: str, work: Callable[[], Any]) -> T:
+    """`call(name, work)`, whose wait for the other ranks, once the work is done, Ctrl-C may end."""
 
     def shielded() -> Any:
         safe_point()
@@ -93,15 +91,3 @@ def _collective(call: Callable[[str, Any], T], name: str, work: Callable[[], Any
         return call(name, shielded)
     finally:
         _thread.waiting = False
-
-
-def together(name: str, work: Callable[[], Any]) -> list[Any]:
-    return _collective(lockstep.together, name, work)
-
-
-def on_first(name: str, work: Callable[[], Any]) -> Any:
-    return together(name, work if lockstep.is_first() else lambda: None)[0]
-
-
-def agree(name: str, arguments: Callable[[], dict[str, Any]]) -> None:
-    _collective(lockstep.agree, name, arguments)

@@ -18,10 +18,11 @@ import tensorflow.compat.v1 as tf
 from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from mxrec.checkpoint import reading, restoring
-from mxrec.checkpoint.folder import check_local
-from mxrec.checkpoint.matching import Matching
-from mxrec.checkpoint.opening import Opened, Place
+from mxrec.checkpoint.load import one_shard
+from mxrec.checkpoint.load.matching import Matching
+from mxrec.checkpoint.offline import reading
+from mxrec.checkpoint.storage.folder import check_local
+from mxrec.checkpoint.storage.opening import Opened, Place
 from mxrec.estimator import internals
 from mxrec.lookup.reader import Read, substituting
 from mxrec.runtime import compat
@@ -96,7 +97,7 @@ class Export:
             elif opened and name:
                 links = opened.folder.chain(opened.manifest, name)
                 source = opened.folder.describe(opened.step)
-                restoring.check_dimension(table, [link.shards for link in links], source)
+                one_shard.check_dimension(table, [link.shards for link in links], source)
                 rows, _ = reading.stored_rows(opened, name)
                 ids = np.concatenate([ids, *(chunk["ids"] for chunk in rows.chunks(["ids"]))])
                 chunks = (chunk["values"] for chunk in rows.chunks(["ids", "values"]))

@@ -11,14 +11,15 @@ from typing import Any, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.contents import NO_PROGRESS
-from mxrec.checkpoint import packing, turns
-from mxrec.checkpoint.header import FORMAT, GROUPS, Header
-from mxrec.checkpoint.loading import Loading
-from mxrec.checkpoint.matching import Matching
+from mxrec.checkpoint import packing
+from mxrec.checkpoint.coordination import turns
+from mxrec.checkpoint.format.header import FORMAT, GROUPS, Header
+from mxrec.checkpoint.load.all_ranks import Loading
+from mxrec.checkpoint.load.matching import Matching
 from mxrec.distributed import lockstep
 from mxrec.runtime import checks
 from mxrec.serving.frozen import variable_names
+from mxrec.specs.contents import NO_PROGRESS
 from mxrec.table.table import StaticEmbTable, parts_of
 
 

@@ -8,11 +8,12 @@ from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.device.session import host_config
-from mxrec.checkpoint import Saver, sharing
-from mxrec.checkpoint.matching import Matching
-from mxrec.checkpoint.pairing import check_restorable
-from mxrec.checkpoint.pairs import Pairs
+from mxrec.ascend.session import host_config
+from mxrec.checkpoint import Saver
+from mxrec.checkpoint.coordination import sharing
+from mxrec.checkpoint.load.matching import Matching
+from mxrec.checkpoint.save.variables import check_restorable
+from mxrec.checkpoint.savers.with_variables import Pairs
 from mxrec.distributed import lockstep
 from mxrec.estimator import internals, ranks
 from mxrec.estimator.export import Export

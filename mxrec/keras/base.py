@@ -9,13 +9,13 @@ import keras
 import tensorflow as tf
 
 from mxrec import lifecycle
-from mxrec.backends.interface import MOST_DIM
 from mxrec.keras import callers, config, tfra
 from mxrec.keras.holder import EXPORT_ADVICE, TableHolder
 from mxrec.lookup.pooled import COMBINERS
 from mxrec.lookup.reader import Reader, check_id, is_substituted
 from mxrec.optimizers.base import SparseOptimizer
 from mxrec.runtime import checks, compat, state
+from mxrec.specs.shard import MOST_DIM
 from mxrec.table.registry import configured_arguments, unlisted_table
 from mxrec.table.spec import make_spec
 from mxrec.table.table import StaticEmbTable, parts_of

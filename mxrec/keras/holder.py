@@ -10,14 +10,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec.backends.contents import NO_PROGRESS
-from mxrec.checkpoint import evicting, packing
-from mxrec.checkpoint.header import GROUPS, Header, Layout
+from mxrec.checkpoint import packing
+from mxrec.checkpoint.format.header import GROUPS, Header, Layout
+from mxrec.checkpoint.save import evicting
 from mxrec.keras import callers, receipts
 from mxrec.keras.anchor import Anchor
 from mxrec.optimizers.base import SparseOptimizer
 from mxrec.runtime import checks, compat, state
 from mxrec.runtime.scopes import HOST
+from mxrec.specs.contents import NO_PROGRESS
 from mxrec.table.shards import live_contents, shard_of
 from mxrec.table.table import StaticEmbTable, parts_of
 

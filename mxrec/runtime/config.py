@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Callable, Collection, Iterator, Mapping
 
-from mxrec.runtime import ascend, checks, npu_options, text
+from mxrec.ascend import npu_options
+from mxrec.runtime import checks, text
 
 _LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 _BACKENDS = ("auto", "native", "device")
@@ -28,7 +29,7 @@ class Config:
     threads: int = 0
     seed: int = 0
     timeout_secs: float = 300.0
-    # Checked by `ascend`, since the environment may override or complete it.
+    # Checked by `ascend.environment`, since the environment may override or complete it.
     cm_node_info: Mapping[str, Any] | None = None
     tables: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: MappingProxyType({}))
     npu_options: Mapping[str, Any] = field(default_factory=lambda: MappingProxyType({}))
@@ -57,7 +58,9 @@ def parse(
     given = known("mxrec", document.get("mxrec", {}), (*_CHECKS, *_SECTIONS, *_IGNORED))
     values = {key: _CHECKS[key](f"[mxrec] {key}", given[key]) for key in given if key in _CHECKS}
     if "cm-node-info" in given:
-        values["cm_node_info"] = known("mxrec.cm-node-info", given["cm-node-info"], ascend.CM_KEYS)
+        values["cm_node_info"] = known(
+            "mxrec.cm-node-info", given["cm-node-info"], npu_options.CM_KEYS
+        )
     options = known("mxrec.npu-options", given.get("npu-options", {}), npu_options.FIELDS)
     values["npu_options"] = MappingProxyType(
         {key: npu_options.check(key, value) for key, value in options.items()}

@@ -12,11 +12,11 @@ from typing import Any, Callable, Iterable, Iterator, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.contents import Contents
 from mxrec.checkpoint import signals
 from mxrec.distributed import world
 from mxrec.lookup.reader import Read, clip_rows
 from mxrec.runtime import checks, compat, tensors
+from mxrec.specs.contents import Contents
 from mxrec.table.shards import shard_of
 from mxrec.table.table import TableParts
 

@@ -12,7 +12,8 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.checkpoint import sharing, signals
+from mxrec.checkpoint import signals
+from mxrec.checkpoint.coordination import sharing
 from mxrec.distributed import lockstep
 from mxrec.runtime import checks
 from mxrec.serving.frozen import merge_shards, write_shard

@@ -13,7 +13,7 @@ from typing import Any, Callable, Mapping, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.device.session import host_config
+from mxrec.ascend.session import host_config
 from mxrec.lookup.reader import Read, reads_in
 from mxrec.runtime import checks
 from mxrec.serving import graphs

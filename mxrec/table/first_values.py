@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.interface import FirstValues
 from mxrec.runtime import checks, compat, tensors
+from mxrec.specs.shard import FirstValues
 
 _LOG = logging.getLogger("mxrec")
 

@@ -6,8 +6,9 @@ from typing import NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.interface import STATS, Groups, Request, Rule, Ticket, Watch
+from mxrec.backends.interface import Groups, Request, Rule, Ticket, Watch
 from mxrec.distributed.communicator import Received
+from mxrec.specs.shard import STATS
 from mxrec.table.spanning import SpanningStore
 
 

@@ -9,8 +9,9 @@ from typing import Any, Mapping, Sequence
 import tensorflow.compat.v1 as tf
 
 from mxrec.runtime import checks, compat, state
+from mxrec.specs.shard import check_name
 from mxrec.table.graphs import graph_dictionary
-from mxrec.table.spec import TableSpec, check_name, make_spec
+from mxrec.table.spec import TableSpec, make_spec
 from mxrec.table.table import StaticEmbTable, parts_of
 
 EMBEDDING_TABLE_COLLECTION = "EMBEDDING_TABLE_COLLECTION"

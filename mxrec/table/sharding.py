@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from mxrec.backends.interface import Backend, ShardSpec, Store
+from mxrec.backends.interface import Backend, Store
 from mxrec.distributed.communicator import Communicator
+from mxrec.specs.shard import ShardSpec
 from mxrec.table.data_parallel import DataParallel
 from mxrec.table.model_parallel import ModelParallel
 

@@ -7,10 +7,10 @@ from typing import Any, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.contents import Contents
-from mxrec.backends.device import adapter
+from mxrec.ascend import adapter
 from mxrec.distributed import world
 from mxrec.runtime import checks
+from mxrec.specs.contents import Contents
 from mxrec.table.table import TableParts
 
 _UNINITIALIZED = (tf.errors.FailedPreconditionError, tf.errors.NotFoundError)

@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.contents import Contents
-from mxrec.backends.interface import Backend, Request, Rule, ShardSpec, Store, Ticket
+from mxrec.backends.interface import Backend, Request, Rule, Store, Ticket
 from mxrec.distributed.communicator import Communicator, Received
 from mxrec.runtime.native import ops, shaped
+from mxrec.specs.contents import Contents
+from mxrec.specs.shard import ShardSpec
 
 
 class SpanningStore(Store):

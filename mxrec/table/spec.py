@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import re
 from typing import Any, Callable, Mapping
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.interface import MOST_DIM, ON_FULL, ShardSpec
 from mxrec.runtime import checks
+from mxrec.specs.shard import MOST_DIM, ON_FULL, ShardSpec, check_name
 from mxrec.table import first_values
 from mxrec.table.weights import Weights, check_weights
 
@@ -125,12 +124,6 @@ _CHECKS: dict[str, _Check] = {
     "admission_capacity": _optional(_integer(1, 2**31 - 1)),
 }
 CONFIGURABLE = tuple(_CHECKS)
-
-
-def check_name(name: Any) -> str:
-    if not isinstance(name, str) or not re.fullmatch(r"[0-9A-Za-z_.-]{1,128}", name):
-        raise checks.refuse("a table's name", "1 to 128 characters of 0-9 A-Z a-z _ . -", name)
-    return str(name)
 
 
 def check_configured(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,10 +9,11 @@ from typing import Any, Iterator, Mapping
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.interface import STATS, Backend, Rule, Store
+from mxrec.backends.interface import Backend, Rule, Store
 from mxrec.backends.selection import current_backend
 from mxrec.distributed import world
 from mxrec.runtime import checks, compat, state, tensors
+from mxrec.specs.shard import STATS
 from mxrec.table.sharding import distribute
 from mxrec.table.spec import TableSpec
 

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from mxrec.checkpoint import id_set, pieces
+from mxrec.checkpoint.format import arrays, id_set
 from tests.checkpoint import jobs
 
 
@@ -24,5 +24,5 @@ def native_job(start):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Makes a small table take many chunks."""
-    monkeypatch.setattr(pieces, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(arrays, "CHUNK_BYTES", 64)
     monkeypatch.setattr(id_set, "_BLOCK", 5)

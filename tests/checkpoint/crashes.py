@@ -12,7 +12,8 @@ import threading
 from unittest import mock
 
 from mxrec import cli
-from mxrec.checkpoint import latest_step, read_table, saver
+from mxrec.checkpoint import latest_step, read_table
+from mxrec.checkpoint.savers import table_saver
 from mxrec.table.shards import live_contents
 from mxrec.table.table import parts_of
 from tests.checkpoint import jobs
@@ -130,7 +131,9 @@ def _save_until_killed(scene, point):
     child = os.fork()
     if child == 0:
         try:
-            with mock.patch.object(saver, "live_contents", lambda *_: contents), watching(kill):
+            with mock.patch.object(table_saver, "live_contents", lambda *_: contents), watching(
+                kill
+            ):
                 scene.save()
         finally:
             os._exit(1)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mxrec
-from mxrec.checkpoint import files, upkeep
+from mxrec.checkpoint.storage import files, upkeep
 from mxrec.runtime import native
 from tests.checkpoint.jobs import CHURN, base_step, bits_of
 from tests.environment import newest_only, oldest_and_newest
@@ -84,7 +84,7 @@ def test_without_the_memory_it_waits_and_warns(native_job, tmp_path, monkeypatch
 
 EXITING = """
 import sys, threading, mxrec
-from mxrec.checkpoint import upkeep
+from mxrec.checkpoint.storage import upkeep
 mxrec.init()
 table = mxrec.get_embedding_table("item", 1, 10, weights=[[3.0]])
 publish = upkeep.publish

@@ -7,7 +7,8 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import mxrec
-from mxrec.checkpoint import CheckpointHook, latest_step, upkeep
+from mxrec.checkpoint import CheckpointHook, latest_step
+from mxrec.checkpoint.storage import upkeep
 from tests.checkpoint.jobs import base_step
 
 

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 from mxrec import cli, latest_step, read_table
-from mxrec.checkpoint import files, id_set, sharing
-from mxrec.checkpoint.folder import Folder
+from mxrec.checkpoint.coordination import sharing
+from mxrec.checkpoint.format import id_set
+from mxrec.checkpoint.storage import files
+from mxrec.checkpoint.storage.folder import Folder
 from tests.checkpoint.jobs import bits_of
 from tests.environment import oldest_and_newest
 

@@ -13,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mxrec
-from mxrec.checkpoint import EmbeddingTableSaver, latest_step, loading, read_table
+from mxrec.checkpoint import EmbeddingTableSaver, latest_step, read_table
+from mxrec.checkpoint.load import all_ranks
 from tests.checkpoint.jobs import CHURN, Job, array_path, manifest_path
 from tests.environment import oldest_and_newest
 
@@ -146,7 +147,7 @@ def test_no_table_changes_unless_all_pass_and_a_later_failure_says_what_is_left(
     for job in jobs:
         job.fill([20])
     (path,) = tmp_path.glob("*/*.1.0.rows.values.npy")
-    data, verify = path.read_bytes(), loading.verify_files
+    data, verify = path.read_bytes(), all_ranks.verify_files
     path.write_bytes(data[:-1] + b"\0")
     with pytest.raises(ValueError, match="damaged"):
         saver.load(sess, tmp_path)
@@ -158,7 +159,7 @@ def test_no_table_changes_unless_all_pass_and_a_later_failure_says_what_is_left(
             path.write_bytes(data[:-1] + b"\0")
 
     path.write_bytes(data)
-    monkeypatch.setattr(loading, "verify_files", verify_then_damage)
+    monkeypatch.setattr(all_ranks, "verify_files", verify_then_damage)
     with pytest.raises(
         RuntimeError, match=r'"b": .* left empty; already loaded: a\. .*\.npy is da'
     ):
@@ -247,9 +248,9 @@ def test_fuzzed_array_headers_are_refused_even_with_the_right_checksum(job, tmp_
 
 
 def test_saves_and_loads_hold_only_a_few_chunks_in_memory(native_job, tmp_path, monkeypatch):
-    monkeypatch.setattr("mxrec.checkpoint.pieces.CHUNK_BYTES", 2**18)
-    monkeypatch.setattr("mxrec.checkpoint.files._BLOCK_BYTES", 2**16)
-    monkeypatch.setattr("mxrec.checkpoint.id_set._BLOCK", 2**12)
+    monkeypatch.setattr("mxrec.checkpoint.format.arrays.CHUNK_BYTES", 2**18)
+    monkeypatch.setattr("mxrec.checkpoint.storage.files._BLOCK_BYTES", 2**16)
+    monkeypatch.setattr("mxrec.checkpoint.format.id_set._BLOCK", 2**12)
     ids = np.arange(200_000)  # 1.6 MB of ids and 13 MB of rows.
     job = native_job(size=len(ids), dim=16)
     peaks = []

@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 
 import mxrec
 from mxrec import doctor
-from mxrec.backends.device import placement
+from mxrec.ascend import placement
 from mxrec.optimizers import rules
 from mxrec.runtime import native, state
 from tests.environment import newest_only

@@ -7,9 +7,9 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import mxrec
-from mxrec.backends.device import placement
+from mxrec.ascend import placement
+from mxrec.ascend.placement import Kind
 from mxrec.backends.device.matrix import ROW_VARIABLES
-from mxrec.backends.device.placement import Kind
 from mxrec.lookup.pooled import COMBINERS
 from mxrec.runtime import compat, native, scopes
 from tests.driver import apply_to

@@ -4,7 +4,7 @@ import os
 import pytest
 
 import mxrec
-from mxrec.runtime import ascend
+from mxrec.ascend import environment
 from tests.runtime.samples import ENTRIES, NODE_INFO, USE_TABLE, VERSION_1, VERSION_2
 
 pytestmark = pytest.mark.usefixtures("rank_three_of_four")
@@ -51,8 +51,8 @@ def test_a_plain_init_takes_the_rank_table_of_the_environment(adapter, table_fil
     table_file.write_text(json.dumps(VERSION_2))
     mxrec.init()
     assert ascend_variables() == {"RANK_ID": "3", "RANK_SIZE": "4", "ASCEND_DEVICE_ID": "7"}
-    assert ascend.hccl_obstacle(4, os.environ) is None
-    assert "wait for the 4 ranks" in ascend.hccl_obstacle(2, os.environ)
+    assert environment.hccl_obstacle(4, os.environ) is None
+    assert "wait for the 4 ranks" in environment.hccl_obstacle(2, os.environ)
 
 
 @pytest.mark.parametrize("name", ["ASCEND_DEVICE_ID", "DEVICE_ID"])
@@ -76,8 +76,8 @@ def test_a_plain_init_keeps_a_chosen_device(adapter, monkeypatch, name):
 )
 def test_variables_that_would_leave_hccl_alone_are_found(init_with, changes, advice):
     init_with(NODE_INFO)
-    assert ascend.hccl_obstacle(4, os.environ) is None
-    assert advice in ascend.hccl_obstacle(4, {**os.environ, **changes})
+    assert environment.hccl_obstacle(4, os.environ) is None
+    assert advice in environment.hccl_obstacle(4, {**os.environ, **changes})
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,14 @@ from typing import ContextManager
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.device import adapter, pooling
+from mxrec.ascend import adapter
+from mxrec.backends.device import pooling
 from mxrec.backends.device.matrix import Site
 from mxrec.backends.device.shard import DeviceShard
 from mxrec.backends.index import find_groups
-from mxrec.backends.interface import Backend, Groups, Request, ShardSpec, Store
+from mxrec.backends.interface import Backend, Groups, Request, Store
 from mxrec.runtime import scopes
+from mxrec.specs.shard import ShardSpec
 
 
 class DeviceBackend(Backend):

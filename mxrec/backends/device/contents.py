@@ -10,12 +10,12 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.aside import SetAside, copied
-from mxrec.backends.contents import Chunk, Progress, Restore, Snapshot
 from mxrec.backends.device.matrix import Matrices, Matrix, split_state
 from mxrec.backends.index_contents import IndexContents, IndexRestore, IndexSnapshot
-from mxrec.backends.interface import ShardSpec
 from mxrec.runtime import scopes
 from mxrec.runtime.native import core
+from mxrec.specs.contents import Chunk, Progress, Restore, Snapshot
+from mxrec.specs.shard import ShardSpec
 
 _LOG = logging.getLogger("mxrec")
 _FLOATS_PER_RUN = 2**19

@@ -8,9 +8,9 @@ from typing import Any, ContextManager, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.interface import ShardSpec
 from mxrec.runtime import compat, scopes
 from mxrec.runtime.native import core, ops, text_input
+from mxrec.specs.shard import ShardSpec
 
 # The handles of all matrices. A meta graph leaves out a collection whose key is no string.
 ROW_VARIABLES = ("mxrec", "row variables")

@@ -9,14 +9,15 @@ from typing import Callable, NamedTuple, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.contents import Contents
 from mxrec.backends.device import pieces, pooling
 from mxrec.backends.device.contents import DeviceContents, Mover
 from mxrec.backends.device.matrix import Matrices, Matrix, Site, split_state
 from mxrec.backends.index import IndexedShard, Owner, batch_inputs
-from mxrec.backends.interface import STATS, Request, Rule, ShardSpec, Ticket, Watch
+from mxrec.backends.interface import Request, Rule, Ticket, Watch
 from mxrec.runtime import compat, scopes, tensors
 from mxrec.runtime.native import ops, optional_input, shaped, text_input
+from mxrec.specs.contents import Contents
+from mxrec.specs.shard import STATS, ShardSpec
 
 _FIXED_EXTRAS = 2
 

@@ -1,0 +1,1 @@
+"""All that is particular to Ascend: its environment, its TensorFlow adapter, and HCCL."""

@@ -1,0 +1,126 @@
+"""The communicator on Ascend: what is on the NPUs goes through HCCL, and the rest through MPI."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+from typing import Any, Iterator, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from mxrec.ascend import adapter, environment, system
+from mxrec.distributed.communicator import Received
+from mxrec.distributed.mpi import MpiCommunicator
+from mxrec.runtime import compat, scopes, tensors
+from mxrec.runtime.state import Runtime
+
+_LOG = logging.getLogger("mxrec")
+_DEVICE_VARIABLES = ("ASCEND_DEVICE_ID", "DEVICE_ID", "ASCEND_RT_VISIBLE_DEVICES")
+_REDUCIBLE = (tf.float16, tf.float32, tf.int32, tf.int64)
+
+
+class HcclCommunicator(MpiCommunicator):
+    """Moves rows and gradients, and sums dense tensors, with HCCL.
+
+    HCCL has no names, and cannot tell a rank of another's error. So each collective waits for a
+    small MPI exchange, which brings its sizes and fails on all ranks or none. That exchange waits
+    for nothing on the NPU, so the adapter can compile a step's collectives into one graph, in which
+    they have the same order on every rank.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        if compat.in_plain_graph():  # Other code uses MPI alone, and may need to stay eager.
+            system.start(self.size)
+
+    def exchange(
+        self,
+        name: str,
+        *,
+        dealt: Sequence[tf.Tensor] = (),
+        sizes: tf.Tensor | None = None,
+        shared: Sequence[tf.Tensor] = (),
+        **options: Any,
+    ) -> Received:
+        sent = [*dealt, *shared]
+        if sizes is None or not _are_rows(sent) or not compat.in_plain_graph():
+            return super().exchange(name, dealt=dealt, sizes=sizes, shared=shared, **options)
+
+        (rows,) = sent
+        dim = rows.shape.as_list()[1]
+        with scopes.host(), tf.control_dependencies(_lookups_behind(rows)):
+            sizes = tf.broadcast_to(sizes, [self.size])
+            each = tf.ones([self.size], tf.int64)
+            announced = super().exchange(name, dealt=[sizes], sizes=each, **options)
+            incoming = tf.reshape(announced.tensors[0], [self.size])
+            starts = tf.cumsum(sizes, exclusive=True) if dealt else tf.zeros_like(sizes)
+            layout = [sizes, starts, incoming, tf.cumsum(incoming, exclusive=True)]
+            in_elements = [vector * dim for vector in layout]
+        with scopes.beside_rows(None):
+            arrived = self._hccl().all_to_all_v(tf.reshape(rows, [-1]), *in_elements)
+            return Received([tf.reshape(arrived, [-1, dim])], incoming, announced.serial)
+
+    def allreduce(self, name: str, tensor: tf.Tensor) -> tf.Tensor:
+        if tensor.dtype.base_dtype not in _REDUCIBLE or not compat.in_plain_graph():
+            return super().allreduce(name, tensor)
+        shape = tensors.shape(tensor)
+        with scopes.host():
+            agreement = super().exchange(
+                name,
+                shared=[tf.zeros([0])],
+                signature=f"{tensor.dtype.base_dtype.name} of shape",
+                agreed=shape,
+            )
+        with scopes.beside_rows(None), tf.control_dependencies([agreement.serial]):
+            # HCCL takes no variable as it is. Gradients come joined, and need no more fusing.
+            total = self._hccl().allreduce(tf.reshape(tensor, [-1]), "sum", fusion=0)
+            total = tf.reshape(tf.stop_gradient(total), shape)
+        total.set_shape(tensor.shape)
+        return total
+
+    def _hccl(self) -> Any:
+        system.start(self.size)
+        return adapter.module("hccl.hccl_ops")
+
+
+def choose(runtime: Runtime, mpi: MpiCommunicator) -> MpiCommunicator:
+    """For a model on NPUs: HCCL if all ranks can use it, or else `mpi`. Collective."""
+    # Hosts differ in their environments, and all ranks must choose alike.
+    device = [socket.gethostname(), *map(os.environ.get, _DEVICE_VARIABLES)]
+    own = [device, environment.hccl_obstacle(mpi.size, os.environ) if adapter.in_use() else None]
+    devices, obstacles = zip(*mpi.gather_values("the NPUs of the ranks", own))
+    obstacle = next(_obstacles(devices, obstacles), None)
+    if obstacle is not None:
+        _LOG.warning("ranks exchange through the host by MPI, not by HCCL: %s", obstacle)
+    return HcclCommunicator(runtime) if adapter.in_use() and obstacle is None else mpi
+
+
+def _obstacles(devices: Sequence[Any], own: Sequence[str | None]) -> Iterator[str]:
+    for rank, device in enumerate(devices):
+        if devices.index(device) < rank:
+            yield (
+                f"ranks {devices.index(device)} and {rank} share one NPU; unset ASCEND_DEVICE_ID "
+                "and DEVICE_ID, or give each rank its own"
+            )
+        if own[rank] is not None:
+            yield f"on rank {rank}, {own[rank]}"
+
+
+def _are_rows(sent: Sequence[tf.Tensor]) -> bool:
+    return len(sent) == 1 and sent[0].dtype == tf.float32 and sent[0].shape.ndims == 2
+
+
+def _lookups_behind(rows: tf.Tensor) -> list[tf.Operation]:
+    """The host's lookups that `rows` come from. If one fails, no rank may enter HCCL."""
+    lookups, seen, ahead = [], {rows.op}, [rows.op]
+    while ahead:
+        op = ahead.pop()
+        if op.type in ("MxrecDeviceLookup", "MxrecDeviceRead"):
+            lookups.append(op)
+        elif not scopes.is_on_host(op):
+            for tensor in op.inputs:
+                if tensor.op not in seen:
+                    seen.add(tensor.op)
+                    ahead.append(tensor.op)
+    return lookups

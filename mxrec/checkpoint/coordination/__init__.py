@@ -1,0 +1,1 @@
+"""How saves and loads wait for other ranks, for a shared folder, and for each other."""

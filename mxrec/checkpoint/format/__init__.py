@@ -1,0 +1,1 @@
+"""A stored shard as a header and named arrays, wherever those are kept."""

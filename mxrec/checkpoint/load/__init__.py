@@ -1,0 +1,1 @@
+"""Loads stored tables into live ones."""

@@ -1,0 +1,226 @@
+"""One load, on all ranks: checks every table, and only then changes any."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import logging
+import os
+from typing import Any, Callable, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from mxrec.checkpoint import progress
+from mxrec.checkpoint.coordination import collective, sharing
+from mxrec.checkpoint.format.merging import needed_pieces
+from mxrec.checkpoint.load import one_shard
+from mxrec.checkpoint.load.matching import Matching
+from mxrec.checkpoint.offline.reading import verify_files
+from mxrec.checkpoint.storage import opening, prefixes
+from mxrec.checkpoint.storage.folder import Folder
+from mxrec.checkpoint.storage.manifest import Manifest, Save
+from mxrec.checkpoint.storage.opening import Opened, Place
+from mxrec.distributed import lockstep, world
+from mxrec.runtime import checks
+from mxrec.specs.contents import Contents
+from mxrec.table.shards import initialized_contents, shard_of
+from mxrec.table.table import StaticEmbTable, parts_of
+
+_LOG = logging.getLogger("mxrec")
+
+# What a checkpoint of variables alone has.
+_NO_TABLES = Manifest(Save(0, ""), {})
+
+# By shard, the folder and the step that it was loaded from, until it saves a later step there.
+_loaded: dict[int, tuple[str, int]] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Loading:
+    """What a load was asked to do.
+
+    Attributes:
+      keep_state: false leaves the optimizer's state and step behind.
+      resuming: false for a warm start, which makes neither a base for deltas nor a rollback.
+      once_checked: called on all ranks after the checks, and before any table changes.
+    """
+
+    tables: Sequence[StaticEmbTable]
+    sess: tf.Session | None
+    path: Any
+    step: int | None = None
+    matching: Matching = dataclasses.field(default_factory=Matching)
+    keep_state: bool = True
+    resuming: bool = True
+    once_checked: Callable[[], Any] = lambda: None
+
+    def run(self) -> int:
+        """Collective, in a `turns.turn`. Gives the step."""
+        change, attempts, step = _Change(), itertools.count(1), None
+        try:
+            while step is None:
+                step = self._attempt(change, may_retry=next(attempts) < opening.ATTEMPTS)
+        except BaseException as error:
+            change.give_up(error)
+            raise
+        return step
+
+    def _attempt(self, change: _Change, may_retry: bool) -> int | None:
+        """None if a save has taken the step away, as it can where there are no locks."""
+        with contextlib.ExitStack() as stack:
+            opened: list[Opened] = []
+
+            def choose() -> tuple[bool, Save]:
+                place = Place(self.path)
+                if place.is_prefix and self.matching.missing == "empty" and not place.steps():
+                    return True, _NO_TABLES.save
+                opened.append(stack.enter_context(place.open(self.step)))
+                return place.is_prefix, opened[0].manifest.save
+
+            def has_gone() -> bool:
+                return any(each.has_gone() for each in opened)
+
+            is_prefix, chosen = collective.on_first("load: choosing the step", choose)
+            path, this = os.fspath(self.path), Save(*chosen)
+            folder = prefixes.folder_of(path) if is_prefix else Folder(path)
+            try:
+                self._load(opened[0].folder if opened else folder, this, change)
+            except (ValueError, OSError):
+                if may_retry and collective.on_first("load: looking again", has_gone):
+                    return None
+                raise
+            return this.step
+
+    def _load(self, folder: Folder, this: Save, change: _Change) -> None:
+        readers: list[_Reader] = []
+
+        def check() -> None:
+            stored = _shared_manifest(folder, this)
+            names = [table.name for table in self.tables]
+            for table in self.tables:
+                name = self.matching.stored_name(table.name, folder, stored, names)
+                readers.append(_Reader(folder, stored, table, name))
+            for reader in readers:
+                reader.check(self.keep_state)
+
+        collective.together("load: checking the files", check)
+        self.once_checked()
+        parts = [parts_of(table) for table in self.tables]
+        live: list[Contents] = []
+        collective.together(
+            "load: initializing the tables",
+            lambda: live.extend(initialized_contents(parts, self.sess)),
+        )
+        change.begin(folder.describe(this.step), list(zip(readers, live)))
+        for reader, contents in zip(readers, live):
+            change.current = reader
+            _loaded.pop(contents.serial, None)
+            collective.together(
+                f'load: reading table "{reader.name}"',
+                functools.partial(reader.restore, contents, self.resuming),
+            )
+            change.done.append(reader.name)
+            if self.resuming and this != _NO_TABLES.save:
+                _loaded[contents.serial] = os.path.realpath(folder.path), this.step
+
+
+def take_loaded_step(live: Sequence[Contents], folder: Folder, saved: int) -> int | None:
+    """The step of this folder from which these shards have gone on to `saved`, if they have."""
+    path, steps = os.path.realpath(folder.path), []
+    for contents in live:
+        source, step = _loaded.get(contents.serial, ("", saved))
+        if source == path and step < saved:
+            steps.append(_loaded.pop(contents.serial)[1])
+    return max(steps, default=None)
+
+
+def _shared_manifest(folder: Folder, this: Save) -> Manifest:
+    if this == _NO_TABLES.save:
+        return _NO_TABLES
+    if not lockstep.is_first():
+        sharing.require(
+            folder.manifest_path(this.step),
+            f"this save of step {this.step}",
+            lambda: Folder(folder.path).find(this) is not None,
+        )
+    stored = folder.find(this)
+    if stored is None:
+        raise ValueError(f"{folder.describe(this.step)} was removed while it was being loaded")
+    return stored
+
+
+class _Change:
+    """How far a load has come in replacing tables, in case it gets no further."""
+
+    def __init__(self) -> None:
+        self._source = ""
+        self._tables: list[tuple[_Reader, Contents]] = []
+        self._began = False  # In an earlier attempt.
+        self.current: _Reader | None = None
+        self.done: list[str] = []
+
+    def begin(self, source: str, tables: list[tuple[_Reader, Contents]]) -> None:
+        self._began = self._has_changed_any()
+        self._source, self._tables, self.done = source, tables, []
+
+    def _has_changed_any(self) -> bool:
+        return self._began or any(reader.began for reader, _ in self._tables)
+
+    def give_up(self, error: BaseException) -> None:
+        """Keeps a mix of old, new and empty tables from being saved, and says what is left."""
+        if self.current is None or len(self.done) == len(self._tables):
+            return
+        fate, refusal = "is as it was", ""
+        alone = world.communicator().size == 1
+        if self._has_changed_any() or not alone:
+            for reader, contents in self._tables[len(self.done) :]:
+                emptied = reader is self.current and (reader.began or not alone)
+                contents.mark_interrupted(empty=emptied)
+                fate = "is left empty" if emptied else fate
+            refusal = " Saves refuse what is not loaded until it is loaded, cleared or trained."
+        others = f"; already loaded: {', '.join(self.done)}" if self.done else ""
+        start = f"{checks.about(self.current.name)}loading {self._source}"
+        left = f"and the table {fate}{others}.{refusal}"
+        if not isinstance(error, Exception):
+            _LOG.warning("%s was interrupted, %s", start, left)
+            return
+        raise RuntimeError(f"{start} failed after its checks, {left} The cause: {error}") from error
+
+
+class _Reader:
+    """Loads this rank's shard of one table. Making one does the checks that read no array."""
+
+    def __init__(
+        self, folder: Folder, stored: Manifest, table: StaticEmbTable, name: str | None
+    ) -> None:
+        """`name` is that of the stored table, or None for a table that starts anew."""
+        self.name, self._table, parts = table.name, table, parts_of(table)
+        self._source = folder.describe(stored.save.step)
+        # A delta finds its base by the table's name.
+        self._base = stored.save.base_name() if name == table.name else ""
+        self._chain = [link.shards for link in folder.chain(stored, name)] if name else []
+        one_shard.check_dimension(parts, self._chain, self._source)
+        shards: list[Any] = needed_pieces(self._chain, *shard_of(parts))
+        self._files = [file for shard in shards for file in shard.arrays.values()]
+        for file in self._files:
+            file.check_size()
+
+    def check(self, keep_state: bool) -> None:
+        self._restoration = one_shard.Restoration(
+            self._table, self._chain, self._source, keep_state
+        )
+        verify_files(self._files, f"checking {self.name}", lockstep.is_first())
+
+    @property
+    def began(self) -> bool:
+        return self._restoration.began
+
+    def restore(self, contents: Contents, resuming: bool) -> None:
+        if not self._chain and contents.keep_weights():
+            return
+        action, total = f"loading {self.name}", self._restoration.row_count
+        base = self._base if resuming else ""
+        with progress.bar(action, total, lockstep.is_first(), unit=" rows") as advance:
+            self._restoration.apply(contents, base, advance)

@@ -1,0 +1,121 @@
+"""Refills a live table from stored pieces: first every check, then the change."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from mxrec.checkpoint.format.header import GROUPS, MOST_COUNT, Header
+from mxrec.checkpoint.format.merging import Chain, Merged
+from mxrec.checkpoint.storage import overlap
+from mxrec.distributed import lockstep
+from mxrec.specs.contents import NO_PROGRESS, Chunk, Contents, Progress, Restore
+from mxrec.table.shards import shard_of
+from mxrec.table.table import StaticEmbTable, TableParts, parts_of
+
+_LOG = logging.getLogger("mxrec")
+
+_SAME_ON_ALL_RANKS = ("step", "tick", "accumulated")
+_OF_ONE_SHARD = ("row_hand", "waiting_hand")
+
+
+def check_dimension(table: TableParts, chain: Chain, source: str) -> None:
+    for dim in {piece.header.dim for link in chain for piece in link} - {table.spec.dimension}:
+        raise ValueError(
+            f"{table.about}its dimension is {table.spec.dimension}, but {source} has rows of {dim}"
+        )
+
+
+def _progress(headers: Sequence[Header], part: int, parts: int) -> Progress:
+    """A shard's own progress or, if the number of shards has changed, its share of the totals."""
+    furthest = max((h.progress for h in headers), key=lambda p: p.counters.get("step", 0))
+    if len(headers) == parts:
+        own = headers[part].progress
+        counters = {**own.counters, "step": furthest.counters.get("step", 0)}
+        return dataclasses.replace(furthest, counters=counters, latest_now=own.latest_now)
+    counters = {}
+    for name in furthest.counters.keys() - _OF_ONE_SHARD:
+        values = [header.progress.counters.get(name, 0) for header in headers]
+        share = min((sum(values) + part) // parts, MOST_COUNT)
+        counters[name] = max(values) if name in _SAME_ON_ALL_RANKS else share
+    times = [h.progress.latest_now for h in headers if h.progress.latest_now is not None]
+    return dataclasses.replace(furthest, counters=counters, latest_now=max(times, default=None))
+
+
+class Restoration:
+    """What this rank's shard will hold. Making one checks that it fits, and changes nothing.
+
+    Attributes:
+      row_count: the number of rows.
+      began: whether `apply` got as far as to empty the shard.
+    """
+
+    def __init__(
+        self, table: StaticEmbTable, chain: Chain, source: str, keep_state: bool = True
+    ) -> None:
+        """`source` names the checkpoint in messages. With no chain, the table starts anew."""
+        self._keep_state = keep_state
+        self._table = parts_of(table)
+        self._source = source
+        self.began = False
+        check_dimension(self._table, chain, source)
+        part, parts = shard_of(self._table)
+        self._rows = Merged(chain, "rows", part, parts)
+        self.row_count = self._rows.count
+        if self._rows.count > table.slice_dev_vocab_size:
+            where = f" for rank {part} of {parts}" if parts > 1 else ""
+            raise ValueError(
+                f"{self._table.about}{source} has {self._rows.count} rows{where}, but there is "
+                f"room for {table.slice_dev_vocab_size}; raise device_vocabulary_size to at least "
+                f"{self._rows.count * parts}"
+            )
+        self._waiting = Merged(chain, "waiting", part, parts)
+        self._stored = NO_PROGRESS
+        if chain:
+            self._stored = _progress([piece.header for piece in chain[-1]], part, parts)
+
+    def apply(
+        self, contents: Contents, base: str = "", advance: Callable[[int], Any] = lambda _: None
+    ) -> None:
+        """Replaces the shard's contents, as the base `base`. `advance` is told of the rows put."""
+        progress = self._stored
+        if not self._keeps_state():
+            # The next update starts the state, as in a new table. Deltas cannot express that.
+            counters = {**progress.counters, "step": 0}
+            progress, base = Progress(counters, progress.latest_now, "", ()), ""
+        with contents.restore(progress, base) as restore:
+            self.began = True
+            self._fill(restore, progress, advance)
+        rule = self._table.rule
+        if self._keep_state and rule and progress.rule != self._stored.rule and lockstep.is_first():
+            _LOG.warning(
+                "%s%s has the state of the optimizer %s, not of %s, so the rows are loaded and "
+                "the optimizer's state and step start anew",
+                *(self._table.about, self._source, self._stored.rule, rule.name),
+            )
+
+    def _keeps_state(self) -> bool:
+        """A table with no optimizer keeps it, since one may yet be built."""
+        stored, rule, spec = self._stored, self._table.rule, self._table.spec
+        if not (stored.rule and spec.trainable and self._keep_state):
+            return not stored.rule
+        return rule is None or (
+            rule.name == stored.rule
+            and len(rule.first_state(spec.dimension)) == len(stored.first_state)
+        )
+
+    def _fill(self, restore: Restore, progress: Progress, advance: Callable[[int], Any]) -> None:
+        first_state = np.array([progress.first_state], np.float32)
+
+        def put_rows(chunk: Chunk) -> None:
+            if "state" not in chunk:
+                chunk = {**chunk, "state": first_state.repeat(len(chunk["ids"]), axis=0)}
+            restore.put_rows(chunk)
+            advance(len(chunk["ids"]))
+
+        kind = progress.rule, len(progress.first_state)
+        overlap.read_ahead(self._rows.chunks(GROUPS["rows"], kind), put_rows)
+        overlap.read_ahead(self._waiting.chunks(GROUPS["waiting"]), restore.put_waiting)

@@ -1,0 +1,1 @@
+"""Reads, verifies and exports stored tables, with no TensorFlow and no `mxrec.init`."""

@@ -1,0 +1,1 @@
+"""Saves live tables, and the ordinary variables that go with them."""

@@ -1,0 +1,137 @@
+"""One save, on all ranks: evicts, writes each shard, and publishes the step."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import secrets
+from concurrent.futures import Future
+from typing import Sequence
+
+import tensorflow.compat.v1 as tf
+
+from mxrec.checkpoint.coordination import collective, sharing, turns
+from mxrec.checkpoint.load.all_ranks import take_loaded_step
+from mxrec.checkpoint.save import evicting
+from mxrec.checkpoint.save.one_shard import Writer
+from mxrec.checkpoint.save.variables import Variables
+from mxrec.checkpoint.storage import locks, manifest, upkeep
+from mxrec.checkpoint.storage.folder import Folder
+from mxrec.checkpoint.storage.manifest import Save
+from mxrec.distributed import lockstep
+from mxrec.runtime import native, state
+
+_LOG = logging.getLogger("mxrec")
+
+
+@dataclasses.dataclass(frozen=True)
+class Saving:
+    """What a save was asked to do. Its methods are collective, and run in a `turns.turn`."""
+
+    tables: evicting.Live
+    folder: Folder
+    step: int
+    incremental: bool
+    evict: bool
+    max_to_keep: int | None = None
+    spare_just_loaded: bool = False
+    variables: Variables | None = None  # The other half of a pair.
+
+    def run(self) -> None:
+        self._store(self._name(), None)
+
+    def start(self) -> Future[None]:
+        """Returns once the contents are fixed, or once they are written if memory is short."""
+        this = self._name()
+        self._evict()
+        writers, needed = self._writers(this), 0
+
+        def reserve(size: int) -> bool:
+            nonlocal needed
+            needed += size
+            try:
+                native.core.require_memory(needed * state.current().local_size)
+            except tf.errors.ResourceExhaustedError:
+                return False
+            return True
+
+        with contextlib.ExitStack() as stack:
+            for writer in writers:
+                stack.callback(writer.release)
+            if all(writer.fix_everywhere(reserve) for writer in writers):
+                future = turns.beside_training(lambda: self._store(this, writers))
+                stack.pop_all()
+                return future
+        if lockstep.is_first():
+            _LOG.warning(
+                "there is not enough free memory for a copy of %s, so training waits while it is "
+                "written; save deltas, or free some memory",
+                self.folder.describe(self.step),
+            )
+        dataclasses.replace(self, evict=False).run()
+        return turns.finished()
+
+    def _name(self) -> Save:
+        return Save(self.step, collective.on_first("save: naming it", lambda: secrets.token_hex(8)))
+
+    def _evict(self) -> None:
+        if self.evict:
+            evicting.evict(self.tables, unless_just_loaded=self.spare_just_loaded)
+
+    def _writers(self, this: Save) -> list[Writer]:
+        options = {"incremental": self.incremental, "paired": self.variables is not None}
+        return [
+            Writer(self.folder, this, number, live, **options)
+            for number, live in enumerate(self.tables)
+        ]
+
+    def _store(self, this: Save, fixed: Sequence[Writer] | None) -> None:
+        folder = self.folder
+        with contextlib.ExitStack() as stack:
+            writers = fixed or self._writers(this)
+            for writer in writers:
+                stack.callback(writer.release)
+
+            def begin() -> None:
+                timeout_secs = state.current().config.timeout_secs
+                stack.enter_context(locks.saving_into(folder.path, timeout_secs))
+                stack.callback(self._clean_up)
+                upkeep.begin(folder, this)
+                if self.variables is not None:
+                    self.variables.stage(this)
+
+            collective.on_first("save: preparing the folder", begin)
+            pending = upkeep.pending_path(folder, this)
+            collective.together("save: finding the folder", lambda: sharing.require(pending))
+            if fixed is None:
+                self._evict()
+            entries = []
+            for writer in writers:
+                entries.append(writer.write_everywhere())
+                writer.release()
+            encoded = manifest.encode(this, entries)
+            collective.on_first("save: publishing the step", lambda: self._publish(this, encoded))
+            for writer in writers:
+                writer.commit()
+        if self.variables is not None:  # So that no rank reads the pair while rank 0 tidies.
+            collective.together("save: ending", lambda: None)
+
+    def _publish(self, this: Save, encoded: bytes) -> None:
+        folder, live = self.folder, [contents for _, contents in self.tables]
+        loaded = take_loaded_step(live, folder, self.step)
+        if loaded is not None:
+            upkeep.abandon(folder, loaded, self.step)
+        if self.variables is not None:
+            upkeep.write_whole(folder, this, folder.kept_path(this), encoded)
+            self.variables.pair_with(this)
+        upkeep.publish(folder, this, encoded, {table.spec.name for table, _ in self.tables})
+        if self.max_to_keep is not None:
+            upkeep.withdraw_old_steps(folder, self.max_to_keep, self.step)
+
+    def _clean_up(self) -> None:
+        variables = self.variables
+        if variables is not None:
+            variables.clean_up()
+        upkeep.withdraw_unpaired(self.folder, variables is not None and variables.own_their_steps)
+        upkeep.tidy(self.folder)

@@ -1,0 +1,54 @@
+"""The eviction that a save begins with."""
+
+from __future__ import annotations
+
+import logging
+from typing import Sequence, Tuple
+
+from mxrec.checkpoint.coordination import collective
+from mxrec.distributed import lockstep
+from mxrec.runtime.native import core
+from mxrec.specs.contents import Contents
+from mxrec.table.shards import shard_of
+from mxrec.table.table import TableParts
+
+_LOG = logging.getLogger("mxrec")
+
+Live = Sequence[Tuple[TableParts, Contents]]
+
+
+def evict(tables: Live, *, unless_just_loaded: bool, way_out: str = "evict=False") -> None:
+    """Drops cold rows on all ranks, by the latest of their clocks, and logs how many went.
+
+    Args:
+      unless_just_loaded: spare a table that no training lookup has read since it was loaded. Its
+        rows have had no chance to be warm.
+      way_out: the argument that turns eviction off, for the warning.
+    """
+    tables = [(table, contents) for table, contents in tables if table.spec.max_cold_secs]
+    if not tables:
+        return
+
+    def clock(contents: Contents) -> int | None:
+        return None if unless_just_loaded and contents.is_just_loaded() else contents.clock()
+
+    clocks = collective.together("save: reading the clocks", lambda: [clock(c) for _, c in tables])
+    due = [
+        (*live, core.common_time(times))
+        for live, times in zip(tables, zip(*clocks))
+        if None not in times
+    ]
+    outcomes = collective.together("save: evicting", lambda: [c.evict(now) for _, c, now in due])
+    if not lockstep.is_first():
+        return
+    for (table, _, now), by_rank in zip(due, zip(*outcomes)):
+        gone, left = map(sum, zip(*by_rank[: shard_of(table)[1]]))
+        message = f"{table.about}evicted {gone} of {gone + left} rows"
+        if gone > left:
+            _LOG.warning(
+                "%s, over half: they were idle for over max_cold_secs=%d at the time %d. If the "
+                "job was only paused, load an earlier step and save with %s for a while",
+                *(message, table.spec.max_cold_secs, now, way_out),
+            )
+        else:
+            _LOG.info("%s", message)

@@ -1,0 +1,173 @@
+"""Writes this rank's shard of one table. Of the copies of a "DP" table, rank 0's is stored."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from typing import Any, Callable
+
+from mxrec.checkpoint import progress
+from mxrec.checkpoint.coordination import collective
+from mxrec.checkpoint.format.arrays import chunks_of
+from mxrec.checkpoint.format.header import Header
+from mxrec.checkpoint.storage import files, manifest, overlap
+from mxrec.checkpoint.storage.folder import Folder, is_there
+from mxrec.checkpoint.storage.manifest import Save
+from mxrec.distributed import lockstep
+from mxrec.specs.contents import Chunk, Contents, Snapshot
+from mxrec.table.shards import shard_of
+from mxrec.table.table import TableParts
+
+_LOG = logging.getLogger("mxrec")
+# From 100 on, the core has warned already.
+_LOOKUPS_OF_A_SHORT_JOB = range(10, 100)
+
+
+class Writer:
+    """Either `write_everywhere` alone, or `fix_everywhere` and later that. Then `commit`."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        this: Save,
+        number: int,
+        live: tuple[TableParts, Contents],
+        *,
+        incremental: bool,
+        paired: bool,
+    ) -> None:
+        self._folder, self._this, self._number = folder, this, number
+        self._table, self._contents = live
+        self._incremental, self._paired = incremental, paired
+        self._part, self._parts = shard_of(self._table)
+        self._snapshot: Snapshot | None = None
+        self._fixed: dict[str, Any] | None = None
+        self._paths: list[str] = []
+
+    def fix_everywhere(self, reserve: Callable[[int], bool]) -> bool:
+        """Sets the shard's contents aside, if every rank can `reserve` the bytes of a copy."""
+
+        def fix(base: str) -> dict[str, Any]:
+            self._snapshot = None
+            with self._contents.snapshot(base) as snapshot:
+                arrays = Header.of(snapshot, self._table.spec.dimension).arrays()
+                fits = reserve(sum(layout.nbytes for layout in arrays.values()))
+                if fits:
+                    self._snapshot = snapshot.set_aside()
+            return {"base": base if snapshot.incremental else "", "fits": fits}
+
+        shards = self._with_one_base("fixing", fix)
+        self._fixed = shards[0]
+        return all(shard["fits"] for shard in shards)
+
+    def write_everywhere(self) -> dict[str, Any]:
+        """The table's entry in the manifest."""
+        if self._fixed is None:
+            shards = self._with_one_base("writing", self._write_live)
+        else:
+            shards = self._on_all_ranks("writing", self._write_fixed)
+        base = Save.named(shards[0]["base"]) if shards[0]["base"] else None
+        return manifest.table_entry(self._table.spec.name, base, [s["entry"] for s in shards])
+
+    def commit(self) -> None:
+        if self._snapshot is not None:
+            self._snapshot.commit(self._this.base_name())
+
+    def _with_one_base(self, action: str, take: Callable[[str], Any]) -> list[Any]:
+        """A table is a delta only if all its shards have one base."""
+        shards = self._on_all_ranks(action, lambda: take(self._usable_base()))
+        if len({shard["base"] for shard in shards}) > 1:
+            shards = self._on_all_ranks(action, lambda: take(""))
+        return shards
+
+    def _on_all_ranks(self, action: str, work: Callable[[], Any]) -> list[Any]:
+        stored = self._parts > 1 or lockstep.is_first()
+        name = f'save: {action} table "{self._table.spec.name}"'
+        return collective.together(name, work if stored else lambda: None)[: self._parts]
+
+    def _write_live(self, base: str) -> dict[str, Any]:
+        while self._paths:  # Of a delta that the other ranks could not match.
+            os.unlink(self._paths.pop())
+        with self._contents.snapshot(base) as snapshot:
+            entry = self._stream(snapshot, shown=lockstep.is_first())
+        overlap.for_each(self._paths, files.sync)  # Training has the table back by now.
+        self._snapshot = snapshot
+        self._warn(snapshot)
+        return {"base": base if snapshot.incremental else "", "entry": entry}
+
+    def _write_fixed(self) -> dict[str, Any]:
+        assert self._snapshot is not None and self._fixed is not None
+        base = self._fixed["base"]
+        if base and not Folder(self._folder.path).holds(Save.named(base)):
+            raise RuntimeError(
+                f"{self._table.about}another job has removed the step that its delta rests on "
+                f"from {self._folder.path}; give each job a folder of its own"
+            )
+        entry = self._stream(self._snapshot, shown=False)
+        overlap.for_each(self._paths, files.sync)
+        self._warn(self._snapshot)
+        return {"base": base, "entry": entry}
+
+    def release(self) -> None:
+        """Frees what was set aside."""
+        if self._snapshot is not None:
+            self._snapshot.close()
+
+    def _warn(self, snapshot: Snapshot) -> None:
+        counters = snapshot.progress.counters
+        self._table.warn_if_accumulating(counters)
+        # A stock optimizer trains the rest of a model and leaves its tables out without a word.
+        untouched = self._table.rule is None and counters["step"] == 0
+        if untouched and counters["tick"] in _LOOKUPS_OF_A_SHORT_JOB:
+            _LOG.warning(
+                "%sit has had %d training lookups and no update; train it with one of mxrec's "
+                "optimizers, or look it up with training=False",
+                self._table.about,
+                counters["tick"],
+            )
+
+    def _usable_base(self) -> str:
+        """The shard's base, if it is an earlier step in this folder and its chain is all there."""
+        name = self._contents.base() if self._incremental else ""
+        base, folder = Save.named(name) if name else None, self._folder
+        try:
+            if base is None or base.step >= self._this.step or not folder.holds(base):
+                return ""
+            if self._paired and not is_there(folder.kept_path(base)):
+                return ""  # Another saver's, whose max_to_keep knows nothing of pairs.
+            for link in folder.chain(folder.manifest(base.step), self._table.spec.name):
+                for shard in link.shards[self._part :: self._parts]:
+                    for file in shard.arrays.values():
+                        file.check_size()
+        except ValueError as error:
+            _LOG.warning("%sit is saved whole, as its base is broken: %s", self._table.about, error)
+            return ""
+        return name
+
+    def _stream(self, snapshot: Snapshot, shown: bool) -> dict[str, Any]:
+        """Writes the arrays, and gives the shard's entry in the manifest."""
+        header = Header.of(snapshot, self._table.spec.dimension)
+        layouts = header.arrays()
+        total = sum(layout.nbytes for layout in layouts.values())
+        with contextlib.ExitStack() as stack:
+            writers = {}
+            for name, layout in layouts.items():
+                path = os.path.join(
+                    self._folder.step_folder(self._this.step),
+                    self._this.array_name(self._number, self._part, name),
+                )
+                writers[name] = files.ArrayWriter(path, layout)
+                stack.callback(writers[name].close)
+                self._paths.append(path)
+            action = f"saving {self._table.spec.name}"
+            advance = stack.enter_context(progress.bar(action, total, shown))
+
+            def write(chunk: Chunk) -> None:
+                names = sorted(chunk, key=lambda name: -chunk[name].nbytes)
+                overlap.for_each(names, lambda name: writers[name].append(chunk[name]), threads=2)
+                advance(sum(array.nbytes for array in chunk.values()))
+
+            overlap.write_behind(chunks_of(snapshot, header), write)
+        checksums = {name: writer.checksum() for name, writer in writers.items()}
+        return manifest.shard_entry(header, checksums)

@@ -1,0 +1,1 @@
+"""The savers and the hook that users hold."""

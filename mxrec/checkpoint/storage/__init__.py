@@ -1,0 +1,1 @@
+"""Keeps stored shards in a folder, as steps with manifests, beside other readers and writers."""

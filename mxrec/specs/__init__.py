@@ -1,0 +1,1 @@
+"""What describes a table and its contents in plain values and NumPy, without TensorFlow."""
