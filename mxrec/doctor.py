@@ -17,7 +17,7 @@ from mxrec.ascend import adapter, environment, placement
 from mxrec.ascend.hccl import HcclCommunicator
 from mxrec.distributed import world
 from mxrec.runtime import native, scopes, state
-from mxrec.table.table import StaticEmbTable, parts_of
+from mxrec.table.table import StaticEmbTable, inner_of
 
 _STEPS, _BATCH, _BAG, _DIM, _IDS = 6, 32, 4, 8, 300
 _TOLERANCE = 1e-3
@@ -176,7 +176,7 @@ def _train(ranks: int, own: slice, reload: bool) -> tuple[dict[str, np.ndarray],
 
 def _save_and_load(sess: tf.Session, table: StaticEmbTable) -> None:
     """As a checkpoint does, but through memory, so that no shared folder is needed."""
-    contents = parts_of(table).store.contents(sess)
+    contents = inner_of(table).store.contents(sess)
     with contents.snapshot() as snapshot:
         rows, waiting = list(snapshot.rows(64)), list(snapshot.waiting(64))
     with contents.restore(snapshot.progress) as restore:

@@ -56,9 +56,9 @@ class Rule:
 
     Attributes:
       name: the rule's name in cpp/core/simd/rules.inc and in checkpoints.
-      vectors: the first value of each part of the state that has one number per weight.
-      scalars: the first value of each part that has one number per row. A row's state is stored
-        as its vectors, then its scalars.
+      vectors: the first value of each vector of the state, which has one number per weight.
+      scalars: the first value of each scalar, which has one number per row. A row's state is
+        stored as its vectors, then its scalars.
       apply: the update in stock ops, `(w, state, g, hyper, t) -> (w, state)`. `w` and `g` are
         `[k, dim]`; `state` lists the vectors as `[k, dim]`, then the scalars as `[k, 1]`; `hyper`
         lists float32 scalars; `t` is the float32 ordinal of this update, from 1.

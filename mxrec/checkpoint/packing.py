@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec.checkpoint import signals
-from mxrec.checkpoint.format.arrays import Piece, chunks_of
+from mxrec.checkpoint.format.arrays import ShardArrays, chunks_of
 from mxrec.checkpoint.format.header import FORMAT, Header, Layout, check_format
 from mxrec.checkpoint.load import one_shard
 from mxrec.runtime import tensors
 from mxrec.table.shards import check_session, initialized_contents, live_contents
-from mxrec.table.table import StaticEmbTable, parts_of
+from mxrec.table.table import StaticEmbTable, inner_of
 
 _LOG = logging.getLogger("mxrec")
 
@@ -31,7 +31,7 @@ def pack(
     table: StaticEmbTable, sess: tf.Session | None = None, allocate: Allocate = _in_memory
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """One moment of this rank's shard. It evicts nothing and leaves the base of deltas alone."""
-    (contents,) = live_contents([parts_of(table)], sess)
+    (contents,) = live_contents([inner_of(table)], sess)
     with signals.deferred(), contents.snapshot() as snapshot:
         header = Header.of(snapshot, table.dim)
         stored = {"format": FORMAT, **header.to_json()}
@@ -42,7 +42,7 @@ def pack(
             for name, array in chunk.items():
                 arrays[name][starts[name] : starts[name] + len(array)] = array
                 starts[name] += len(array)
-    parts_of(table).warn_if_accumulating(header.progress.counters)
+    inner_of(table).warn_if_accumulating(header.progress.counters)
     return stored, arrays
 
 
@@ -62,15 +62,15 @@ def unpack(
     Raises:
       ValueError: they are damaged, or do not suit the table.
     """
-    parts = parts_of(table)
-    check_session(parts, sess)
-    pieces = [_Packed(header, arrays, f"{parts.about}{source}") for header, arrays in shards]
-    if not pieces:
-        raise ValueError(f"{parts.about}{source} has no shard of it")
-    restoration = one_shard.Restoration(table, [pieces], source)
+    inner = inner_of(table)
+    check_session(inner, sess)
+    packed = [_Packed(header, arrays, f"{inner.about}{source}") for header, arrays in shards]
+    if not packed:
+        raise ValueError(f"{inner.about}{source} has no shard of it")
+    restoration = one_shard.Restoration(table, [packed], source)
 
     def restore() -> None:
-        (contents,) = initialized_contents([parts], sess)
+        (contents,) = initialized_contents([inner], sess)
         with signals.deferred():
             try:
                 restoration.apply(contents)
@@ -78,14 +78,14 @@ def unpack(
                 _LOG.warning(
                     "%sloading %s was interrupted, and the table is left empty. Until it is "
                     "loaded, cleared or trained, saves refuse it",
-                    *(parts.about, source),
+                    *(inner.about, source),
                 )
                 raise
 
     return restore
 
 
-class _Packed(Piece):
+class _Packed(ShardArrays):
     def __init__(self, header: Any, arrays: Mapping[str, Any], source: str) -> None:
         check_format(source, header)
         try:

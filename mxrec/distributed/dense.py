@@ -146,7 +146,7 @@ def _joined(
         chosen = {index: tensor for index, tensor in enumerate(tensors) if tensor.dtype == dtype}
         flat = tf.concat([tf.reshape(tensor, [-1]) for tensor in chosen.values()], axis=0)
         lengths = tf.stack([tf.size(tensor, out_type=tf.int64) for tensor in chosen.values()])
-        for (index, tensor), part in zip(chosen.items(), tf.split(function(flat), lengths)):
-            results[index] = tf.reshape(part, tf.shape(tensor))
+        for (index, tensor), piece in zip(chosen.items(), tf.split(function(flat), lengths)):
+            results[index] = tf.reshape(piece, tf.shape(tensor))
             results[index].set_shape(tensor.shape)
     return results

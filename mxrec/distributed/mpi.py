@@ -63,7 +63,7 @@ class MpiCommunicator(Communicator):
             return super().allreduce(name, tensor)
 
     def gather_values(self, name: str, value: Any) -> list[Any]:
-        return [json.loads(part) for part in self._engine.gather(name, json.dumps(value))]
+        return [json.loads(text) for text in self._engine.gather(name, json.dumps(value))]
 
     def traffic(self) -> Any:
         """The `exchanges` and `bytes` that this process has sent so far."""

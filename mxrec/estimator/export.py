@@ -28,7 +28,7 @@ from mxrec.lookup.reader import Read, substituting
 from mxrec.runtime import compat
 from mxrec.serving import frozen, pruning
 from mxrec.table.registry import get_existing_tables, get_init_hashtable_op
-from mxrec.table.table import TableParts
+from mxrec.table.table import InnerTable
 
 _LOG = logging.getLogger("mxrec")
 
@@ -38,7 +38,7 @@ class Export:
 
     def __init__(self, matching: Matching) -> None:
         self._matching = matching
-        self._frozen: dict[TableParts, frozen.FrozenTable] = {}
+        self._frozen: dict[InnerTable, frozen.FrozenTable] = {}
         self._initializers: list[str] = []
 
     def run(self, stock: Callable[[str], Any], base: Any) -> str:

@@ -20,7 +20,7 @@ from mxrec.distributed import lockstep
 from mxrec.runtime import checks
 from mxrec.serving.frozen import variable_names
 from mxrec.specs.contents import NO_PROGRESS
-from mxrec.table.table import StaticEmbTable, parts_of
+from mxrec.table.table import StaticEmbTable, inner_of
 
 
 class WarmStart:
@@ -61,7 +61,7 @@ class WarmStart:
         stored = {name for name, _ in tf.train.list_variables(self._prefix)}
         is_export = any(re.fullmatch(variable_names(".+")[0], name) for name in stored)
         for trainable, missing in ((True, self._own.missing), (False, "empty")):
-            tables = [t for t in self._tables if parts_of(t).spec.trainable == trainable]
+            tables = [t for t in self._tables if inner_of(t).spec.trainable == trainable]
             if is_export:
                 for table in tables:
                     read = functools.partial(self._from_export, table, sess, stored, missing)

@@ -22,7 +22,7 @@ from mxrec.optimizers.base import SparseOptimizer
 from mxrec.runtime import compat, state
 from mxrec.runtime.native import ops, shaped
 from mxrec.runtime.scopes import HOST
-from mxrec.table.table import TableParts
+from mxrec.table.table import InnerTable
 
 _LOG = logging.getLogger("mxrec")
 _keys = itertools.count()
@@ -39,7 +39,7 @@ class Anchor(compat.KerasVariableHooks, keras.Variable):
 
     stands_for_rows = True  # For mxrec.distributed.allreduce_gradients.
 
-    def __init__(self, table: TableParts) -> None:
+    def __init__(self, table: InnerTable) -> None:
         self._table = table
         self.optimizer: SparseOptimizer | None = None
         self.saved_with: dict[str, Any] = {}  # What a tf.train.Checkpoint takes along.
@@ -169,7 +169,7 @@ class Anchor(compat.KerasVariableHooks, keras.Variable):
                 gradient = tf.convert_to_tensor(gradient)
                 if tf.is_tensor(factor) or factor != 1:
                     gradient = gradient * factor
-                tensors = [tf.convert_to_tensor(part) for part in ticket]
+                tensors = [tf.convert_to_tensor(each) for each in ticket]
                 gradients.append(
                     (tf.nest.pack_sequence_as(self._ticket_structure, tensors), gradient)
                 )

@@ -18,7 +18,7 @@ from mxrec.runtime import checks, compat, state
 from mxrec.specs.shard import MOST_DIM
 from mxrec.table.registry import configured_arguments, unlisted_table
 from mxrec.table.spec import make_spec
-from mxrec.table.table import StaticEmbTable, parts_of
+from mxrec.table.table import StaticEmbTable, inner_of
 
 CONFIG_VERSION = 1
 _DEFAULT_SIZE = 2**20
@@ -99,10 +99,10 @@ class TableLayer(keras.layers.Layer):
           now: Unix seconds, of which the greatest is the lookup's time. Default: the wall clock.
           training: whether to count, admit and train.
         """
-        holder, parts = self.rows, self.rows.parts
-        _check_context(parts.about)
+        holder, inner = self.rows, self.rows.inner
+        _check_context(inner.about)
         if callers.inferring_shapes():
-            ids, now = (None if part is None else tf.cast(part, tf.int64) for part in (ids, now))
+            ids, now = (None if each is None else tf.cast(each, tf.int64) for each in (ids, now))
         else:
             for model, inputs in _running_models():
                 self._check_unconverted(model, inputs, ids)
@@ -111,10 +111,10 @@ class TableLayer(keras.layers.Layer):
         if tf.is_tensor(now) and now.shape.rank != 0:
             now = tf.reduce_max(now)
         trainable = self.trainable and holder.trainable and not is_substituted()
-        training = checks.boolean(f"{parts.about}training", False if training is None else training)
-        with parts.scope("lookup"):
+        training = checks.boolean(f"{inner.about}training", False if training is None else training)
+        with inner.scope("lookup"):
             reader = Reader(
-                parts, training and trainable, now, self.padding_id, lambda _: holder.anchor.watch
+                inner, training and trainable, now, self.padding_id, lambda _: holder.anchor.watch
             )
 
             def finish(rows: tf.Tensor) -> tf.Tensor:
@@ -133,7 +133,7 @@ class TableLayer(keras.layers.Layer):
             filled = isinstance(inputs, tf.SparseTensor) and not isinstance(ids, tf.SparseTensor)
             if filled or "float" in model.input_dtype:
                 raise ValueError(
-                    f"{self.rows.parts.about}its ids reach it as "
+                    f"{self.rows.inner.about}its ids reach it as "
                     f"{'a dense tensor' if filled else 'floats'}; start the outermost model with "
                     f'keras.Input(shape, dtype="int64"{", sparse=True" if filled else ""})'
                 )
@@ -145,29 +145,29 @@ class TableLayer(keras.layers.Layer):
     def compute_output_spec(self, ids: Any, *_: Any, **__: Any) -> keras.KerasTensor:
         if not isinstance(ids, keras.KerasTensor) or ids.dtype not in ("int64", "int32"):
             wanted = 'int64 or int32, as from keras.Input(shape, dtype="int64")'
-            raise checks.refuse(f"{self.rows.parts.about}ids", wanted, ids)
+            raise checks.refuse(f"{self.rows.inner.about}ids", wanted, ids)
         return self.result_spec(ids)
 
     def result_spec(self, ids: keras.KerasTensor) -> keras.KerasTensor:
         return keras.KerasTensor(self.compute_output_shape(ids.shape), self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
-        parts = self.rows.parts
+        inner = self.rows.inner
         if callers.in_module(*compat.LEGACY_H5_MODULES):
             raise ValueError(
-                f"{parts.about}the legacy .h5 format would leave its rows behind; save to a "
+                f"{inner.about}the legacy .h5 format would leave its rows behind; save to a "
                 ".keras file, or call save_weights with a .weights.h5 file"
             )
-        table = {"version": CONFIG_VERSION, "name": parts.spec.name}
-        if not parts.spec.trainable:
+        table = {"version": CONFIG_VERSION, "name": inner.spec.name}
+        if not inner.spec.trainable:
             table["trainable"] = False
         if len(self.rows.users) > 1:
             table["shared"] = self.params.table_id
         return {
             **super().get_config(),
-            **config.from_table(parts.spec),
+            **config.from_table(inner.spec),
             "embedding_size": self.embedding_size,
-            "optimizer": config.from_optimizer(parts.about, self.rows.anchor.optimizer),
+            "optimizer": config.from_optimizer(inner.about, self.rows.anchor.optimizer),
             "combiner": self.combiner,
             "padding_id": self.padding_id,
             "table": table,
@@ -222,11 +222,11 @@ def _new_table(name: str, given: Mapping[str, Any]) -> StaticEmbTable:
 
 
 def _shared(prefix: str, table: StaticEmbTable, given: Mapping[str, Any]) -> StaticEmbTable:
-    parts = parts_of(table, f"{prefix}table")
-    if parts.graph is not None:
+    inner = inner_of(table, f"{prefix}table")
+    if inner.graph is not None:
         raise ValueError(f"{prefix}table must be made eagerly, got {table} of a session's graph")
-    own = {key: value for key, value in vars(parts.spec).items() if key != "name"}
-    for key in parts.spec.differences(make_spec(table.name, {**own, **given})):
+    own = {key: value for key, value in vars(inner.spec).items() if key != "name"}
+    for key in inner.spec.differences(make_spec(table.name, {**own, **given})):
         what = "embedding_size" if key == "dimension" else key
         raise checks.refuse(f"{prefix}{what}", f"{own[key]!r}, like its table's", given[key])
     return table

@@ -12,7 +12,7 @@ from mxrec.checkpoint import packing
 from mxrec.keras.holder import get_tables, holders_in
 from mxrec.runtime import checks
 from mxrec.table.shards import shard_of
-from mxrec.table.table import parts_of
+from mxrec.table.table import inner_of
 
 __all__ = ["EarlyStopping", "TableStatistics"]
 
@@ -42,7 +42,7 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
         while self._best_tables:
             table, (header, arrays) = self._best_tables.pop()
             # Given as one shard of several, so that this rank gets its own counters back whole.
-            part, parts = shard_of(parts_of(table))
+            part, parts = shard_of(inner_of(table))
             empty = {**header, "size": 0, "lengths": dict.fromkeys(header["lengths"], 0)}
             shards: list[tuple[Any, Any]] = [(empty, {})] * parts
             shards[part] = header, arrays

@@ -16,8 +16,8 @@ from mxrec.runtime.scopes import HOST
 from mxrec.serving import graphs
 from mxrec.serving.frozen import FrozenTable
 from mxrec.serving.publishing import Servable, publish
-from mxrec.serving.signatures import dense_pieces
-from mxrec.table.table import TableParts
+from mxrec.serving.signatures import dense_components
+from mxrec.table.table import InnerTable
 
 _SPECS = (tf.TensorSpec, tf.SparseTensorSpec, tf.RaggedTensorSpec)
 
@@ -45,7 +45,7 @@ class _KerasModel(Servable):
         specs = _default_specs(model) if specs is None else specs
         if not all(isinstance(spec, _SPECS) for spec in tf.nest.flatten(specs)):
             raise checks.refuse("input_signature", "the model's input as tf.TensorSpecs", specs)
-        self._frozen: dict[TableParts, FrozenTable] = {}
+        self._frozen: dict[InnerTable, FrozenTable] = {}
 
         @tf.function(autograph=False)
         def traced(inputs: Any) -> Any:
@@ -73,7 +73,7 @@ class _KerasModel(Servable):
                 self._frozen[read.table] = FrozenTable(read.table, _empty_variable)
         return self._frozen[read.table].read(read)
 
-    def write(self, path: str, contents: Callable[[TableParts], Sequence[np.ndarray]]) -> None:
+    def write(self, path: str, contents: Callable[[InnerTable], Sequence[np.ndarray]]) -> None:
         variables = [v for table in self._frozen.values() for v in (table.ids, table.rows)]
         try:
             for table, frozen in self._frozen.items():
@@ -155,12 +155,12 @@ def _input_names(model: keras.Model, specs: Any) -> list[str]:
 
 def _signature(serve: Any, specs: Any, names: Sequence[str]) -> Any:
     """`serve` on named dense tensors."""
-    pieces = dense_pieces(zip(names, tf.nest.flatten(specs)))
+    components = dense_components(zip(names, tf.nest.flatten(specs)))
 
     @tf.function(autograph=False)
     def serving_default(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
         outputs = serve(tf.nest.pack_sequence_as(specs, tensors, expand_composites=True))
-        return dense_pieces(zip(_names(outputs, "output"), tf.nest.flatten(outputs)))
+        return dense_components(zip(_names(outputs, "output"), tf.nest.flatten(outputs)))
 
-    named = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in pieces.items()]
+    named = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in components.items()]
     return serving_default.get_concrete_function(*named)

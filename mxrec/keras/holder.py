@@ -20,7 +20,7 @@ from mxrec.runtime import checks, compat, state
 from mxrec.runtime.scopes import HOST
 from mxrec.specs.contents import NO_PROGRESS
 from mxrec.table.shards import live_contents, shard_of
-from mxrec.table.table import StaticEmbTable, parts_of
+from mxrec.table.table import StaticEmbTable, inner_of
 
 _holders: weakref.WeakValueDictionary[int, TableHolder] = weakref.WeakValueDictionary()
 
@@ -48,9 +48,9 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
     def __init__(self, table: StaticEmbTable) -> None:
         super().__init__(name="table", dtype="float32")
         self.table = table
-        self.parts = parts_of(table)
+        self.inner = inner_of(table)
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.anchor = Anchor(self.parts)
+        self.anchor = Anchor(self.inner)
         # Keras hides layers in lists from tf.train.Checkpoint, which then reaches their weights
         # through the optimizer alone.
         self.anchor.saved_with["table"] = self
@@ -67,11 +67,11 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
         """Adds a layer to those that use the table. They have one optimizer between them."""
         own = self.anchor.optimizer
         if own is None and optimizer is not None:
-            optimizer.check_table(self.parts)
+            optimizer.check_table(self.inner)
             self.anchor.optimizer = optimizer
         elif own is not None and optimizer is not None and not _alike(own, optimizer):
             raise ValueError(
-                f"{self.parts.about}another layer trains it with {own.get_name()}, and an id takes "
+                f"{self.inner.about}another layer trains it with {own.get_name()}, and an id takes "
                 "one step for all of them; pass that same optimizer, or none"
             )
         self.users.add(layer)
@@ -84,7 +84,7 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
     @trainable.setter
     def trainable(self, _: bool) -> None:
         """Keras sets this whenever a user's is set. Freezing one user must not freeze the rest."""
-        self.anchor.trainable = self.parts.spec.trainable and any(u.trainable for u in self.users)
+        self.anchor.trainable = self.inner.spec.trainable and any(u.trainable for u in self.users)
 
     def save_own_variables(self, store: Any) -> None:
         def allocate(header: dict[str, Any], layouts: dict[str, Layout]) -> dict[str, Any]:
@@ -108,9 +108,9 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
         self._load({name: np.asarray(store[name]) for name in names}, "the Keras file")
 
     def _prepare_save(self) -> None:
-        if shard_of(self.parts)[1] > 1:
+        if shard_of(self.inner)[1] > 1:
             raise RuntimeError(
-                f"{self.parts.about}this file would hold only one of its shards; save the tables "
+                f"{self.inner.about}this file would hold only one of its shards; save the tables "
                 "with mxrec.EmbeddingTableSaver(mxrec.keras.get_tables(model)), and the dense "
                 "weights from model.get_weights()"
             )
@@ -118,7 +118,7 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
         # change its copy of a "DP" table.
         evicts = self.trainable and all(layer.evict_on_save for layer in self.users)
         if evicts and state.current().size == 1:
-            live = list(zip([self.parts], live_contents([self.parts], None)))
+            live = list(zip([self.inner], live_contents([self.inner], None)))
             evicting.evict(live, unless_just_loaded=True, way_out="evict_on_save=False")
 
     def _encode(self, header: dict[str, Any]) -> np.ndarray:
@@ -129,9 +129,9 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
         try:
             header = json.loads(arrays[_HEADER].tobytes())
         except (KeyError, ValueError):
-            raise ValueError(f"{self.parts.about}{source} has no table in its place") from None
+            raise ValueError(f"{self.inner.about}{source} has no table in its place") from None
         restore = packing.unpack(self.table, [(header, arrays)], source)
-        what = f"{self.parts.about}{source} is damaged: next_receipt"
+        what = f"{self.inner.about}{source} is damaged: next_receipt"
         place = checks.integer(what, header.get("next_receipt"), 0, receipts.PLACES - 1)
         restore()
         # An optimizer that accumulates has saved receipts, whose places new ones must not take.
@@ -139,7 +139,7 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
 
     def to_tensors(self) -> dict[str, tf.Tensor]:
         if not tf.executing_eagerly():
-            raise RuntimeError(f"{self.parts.about}save or restore it outside tf.function")
+            raise RuntimeError(f"{self.inner.about}save or restore it outside tf.function")
         # A restore calls this too, only to learn the names and types.
         with tf.device(HOST):
             tensors = {name: tf.constant(np.zeros(0, dtype)) for name, dtype in _DTYPES.items()}
@@ -156,12 +156,12 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
 
     def refuse_async_save(self) -> NoReturn:
         raise RuntimeError(
-            f"{self.parts.about}with enable_async, its rows would be of a later step than the "
+            f"{self.inner.about}with enable_async, its rows would be of a later step than the "
             "dense weights; leave that option out"
         )
 
     def refuse_saved_model(self) -> NoReturn:
-        raise RuntimeError(self.parts.about + EXPORT_ADVICE)
+        raise RuntimeError(self.inner.about + EXPORT_ADVICE)
 
 
 def _key(name: str) -> str:

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 from mxrec.backends.interface import Ticket, Watch
 from mxrec.runtime import checks, compat
 from mxrec.table.graphs import graph_dictionary
-from mxrec.table.table import StaticEmbTable, TableParts, parts_of
+from mxrec.table.table import InnerTable, StaticEmbTable, inner_of
 
 LOCAL_EMBEDDING_COLLECTION = "LOCAL_EMBEDDING_COLLECTION"
 
@@ -18,7 +18,7 @@ class Source(NamedTuple):
     """The training lookup behind an embedding."""
 
     embedding: tf.Tensor
-    table: TableParts
+    table: InnerTable
     ticket: Ticket
 
 
@@ -27,7 +27,7 @@ def _sources(graph: tf.Graph) -> dict[int, Source]:
     return graph_dictionary(graph, "embedding sources")
 
 
-def collecting_watch(table: TableParts) -> Watch:
+def collecting_watch(table: InnerTable) -> Watch:
     """The `Watch` that lists a lookup for `get_sparse_embedding`."""
     if not compat.in_plain_graph():
         raise RuntimeError(
@@ -64,6 +64,6 @@ def get_sparse_embedding(
         tables = [tables]
     if not isinstance(tables, Iterable):
         raise checks.refuse("tables", "a list of tables", tables)
-    wanted = {parts_of(table, "each of tables") for table in tables}
+    wanted = {inner_of(table, "each of tables") for table in tables}
     sources = _sources(tf.get_default_graph()).values()
     return [source.embedding for source in sources if source.table in wanted]

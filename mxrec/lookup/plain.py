@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.lookup.reader import Reader, with_axes
 from mxrec.runtime import tensors
-from mxrec.table.table import StaticEmbTable, parts_of
+from mxrec.table.table import StaticEmbTable, inner_of
 
 
 def embedding_lookup(
@@ -29,7 +29,7 @@ def embedding_lookup(
       now: the time of this lookup, an integer scalar in Unix seconds. Default: the wall clock.
       padding_id: an id that reads zeros and never enters the table.
     """
-    table = parts_of(emb_table)
+    table = inner_of(emb_table)
     with table.scope("lookup"):
         return read_each(Reader(table, training, now, padding_id), ids)
 

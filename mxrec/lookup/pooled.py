@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 from mxrec.lookup.bags import Bags, make_bags
 from mxrec.lookup.reader import Reader, check_id, safe_sqrt
 from mxrec.runtime import checks, compat
-from mxrec.table.table import StaticEmbTable, parts_of
+from mxrec.table.table import StaticEmbTable, inner_of
 
 _SUMS = ("sum", "mean", "sqrtn")
 _REDUCTIONS = {
@@ -45,7 +45,7 @@ def embedding_lookup_sparse(
       now: as for `embedding_lookup`.
       padding_id: an id that is left out of its bag, and never enters the table.
     """
-    table = parts_of(emb_table)
+    table = inner_of(emb_table)
     with table.scope("lookup"):
         return read_pooled(Reader(table, training, now, padding_id), sp_ids, sp_weights, combiner)
 
@@ -66,7 +66,7 @@ def safe_embedding_lookup_sparse(
     An empty bag reads, and trains, the row of `default_id` if there is one. Unlike the function in
     `tf.nn`, this one keeps negative ids: half of all hashes are.
     """
-    table = parts_of(emb_table)
+    table = inner_of(emb_table)
     with table.scope("lookup"):
         reader = Reader(table, training, now, padding_id)
         default_id = check_id(f"{table.about}default_id", default_id)

@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 from mxrec.backends.interface import Request, Ticket, Watch
 from mxrec.lookup.embeddings import collecting_watch
 from mxrec.runtime import checks, compat, tensors
-from mxrec.table.table import TableParts
+from mxrec.table.table import InnerTable
 
 # A meta graph leaves out a collection whose key is no string.
 _READS = ("mxrec", "reads")
@@ -25,7 +25,7 @@ class Read(NamedTuple):
     No other part of a lookup has ops that are not TensorFlow's own, so exports replace just this.
     """
 
-    table: TableParts
+    table: InnerTable
     padding_id: int | None
     ids: tf.Tensor
     counts: tf.Tensor | None
@@ -67,11 +67,11 @@ class Reader:
 
     def __init__(
         self,
-        table: TableParts,
+        table: InnerTable,
         training: Any,
         now: Any,
         padding_id: Any,
-        make_watch: Callable[[TableParts], Watch] = collecting_watch,
+        make_watch: Callable[[InnerTable], Watch] = collecting_watch,
     ) -> None:
         self.table = table
         self.training = checks.boolean(f"{table.about}training", training) and table.spec.trainable

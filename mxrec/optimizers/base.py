@@ -15,7 +15,7 @@ from mxrec.lookup.embeddings import get_sparse_embedding, source_of
 from mxrec.optimizers import mistakes
 from mxrec.optimizers.hyperparameters import Range
 from mxrec.runtime import checks, compat, scopes, tensors
-from mxrec.table.table import StaticEmbTable, TableParts
+from mxrec.table.table import InnerTable, StaticEmbTable
 
 _LOG = logging.getLogger("mxrec")
 
@@ -93,7 +93,7 @@ class SparseOptimizer(tf.train.Optimizer):
 
         targets = [target for _, target in pairs]
         with tf.name_scope(name, values=targets) as scope, scopes.full_precision():
-            tables: dict[TableParts, list[tuple[Ticket, tf.Tensor]]] = {}
+            tables: dict[InnerTable, list[tuple[Ticket, tf.Tensor]]] = {}
             variables: dict[int, tuple[Any, list[tf.Tensor]]] = {}
             for gradient, target in pairs:
                 source = source_of(target)
@@ -122,7 +122,7 @@ class SparseOptimizer(tf.train.Optimizer):
         return update
 
     def _update_tables(
-        self, tables: Mapping[TableParts, Sequence[tuple[Ticket, tf.Tensor]]], global_step: Any
+        self, tables: Mapping[InnerTable, Sequence[tuple[Ticket, tf.Tensor]]], global_step: Any
     ) -> list[tf.Operation | None]:
         mistakes.warn_of_own_sums(
             (table, gradient) for table, entries in tables.items() for _, gradient in entries
@@ -137,7 +137,7 @@ class SparseOptimizer(tf.train.Optimizer):
             for key, value in numbers.items()
         ]
 
-    def check_table(self, table: TableParts) -> None:
+    def check_table(self, table: InnerTable) -> None:
         """For the rest of the package: raises unless this optimizer may train the table."""
         if table.rule is not None and table.rule.name != self._rule.name:
             raise ValueError(
@@ -152,7 +152,7 @@ class SparseOptimizer(tf.train.Optimizer):
 
     def update_table(
         self,
-        table: TableParts,
+        table: InnerTable,
         gradients: Sequence[tuple[Ticket, tf.Tensor]],
         job_step: tf.Tensor | None = None,
     ) -> tf.Operation | None:
@@ -210,7 +210,7 @@ class SparseOptimizer(tf.train.Optimizer):
         if rule.runs > 1:  # With no branch, which Ascend could not skip.
             due = runs >= rule.runs
             values = [compat.where(due, new, old.read_value()) for new, old in zip(values, targets)]
-            values += [compat.where(due, tf.zeros_like(part), part) for part in (sums, runs)]
+            values += [compat.where(due, tf.zeros_like(each), each) for each in (sums, runs)]
             targets += [total, earlier]
         with tf.control_dependencies(values):
             return tf.group(

@@ -8,7 +8,7 @@ from typing import Any, Iterable, Iterator
 import tensorflow.compat.v1 as tf
 
 from mxrec.runtime import compat
-from mxrec.table.table import TableParts
+from mxrec.table.table import InnerTable
 
 _LOG = logging.getLogger("mxrec")
 
@@ -47,10 +47,10 @@ def job_step(given: Any, may_branch: bool) -> tf.Tensor | None:
         return tf.raw_ops.Merge(inputs=[value, missing]).output
 
 
-def warn_of_own_sums(gradients: Iterable[tuple[TableParts, tf.Tensor]]) -> None:
+def warn_of_own_sums(gradients: Iterable[tuple[InnerTable, tf.Tensor]]) -> None:
     """Warns of each table whose gradient comes out of a variable that the script adds to."""
     seen: set[tf.Operation] = set()
-    sums: dict[TableParts, str] = {}
+    sums: dict[InnerTable, str] = {}
     for table, gradient in gradients:
         for variable in _variables_behind(gradient, seen):
             if _is_a_sum(variable):

@@ -72,7 +72,7 @@ def ftrl(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tenso
 
 
 def rmsprop(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tensor) -> Updated:
-    """Also `rmsprop_centered`, whose state has the mean gradient as its third part."""
+    """Also `rmsprop_centered`, whose state has the mean gradient as its third vector."""
     rate, decay, momentum, epsilon = hyper
     squares = decay * state[0] + (1 - decay) * g * g
     means = [decay * mean + (1 - decay) * g for mean in state[2:]]

@@ -113,8 +113,8 @@ def _word(what: str, value: Any, options: tuple[str, ...]) -> str:
 
 
 def _device(what: str, value: Any) -> str:
-    part = r"[A-Za-z_]+(:\w+){1,2}"
-    if not isinstance(value, str) or not re.fullmatch(f"/?{part}(/{part})*", value.strip(), re.A):
+    word = r"[A-Za-z_]+(:\w+){1,2}"
+    if not isinstance(value, str) or not re.fullmatch(f"/?{word}(/{word})*", value.strip(), re.A):
         raise checks.refuse(what, 'a TensorFlow device such as "/GPU:0"', value)
     return value.strip()
 

@@ -9,7 +9,7 @@ from typing import Iterator
 
 
 def share(local_size: int, root: Path = Path("/"), granted: int | None = None) -> int:
-    """This rank's part of the cores that affinity and cgroup allow its host's `local_size` ranks.
+    """This rank's share of the cores that affinity and cgroup allow its host's `local_size` ranks.
 
     A launcher may have bound each rank to cores of its own, which must not be divided again. So
     what is divided is the cores of the parent process, and the rank's own are an upper bound.

@@ -18,7 +18,7 @@ from mxrec.lookup.reader import Read, clip_rows
 from mxrec.runtime import checks, compat, tensors
 from mxrec.specs.contents import Contents
 from mxrec.table.shards import shard_of
-from mxrec.table.table import TableParts
+from mxrec.table.table import InnerTable
 
 _CHUNK_BYTES = 2**22
 _RUN_BYTES = 2**28
@@ -35,7 +35,7 @@ class FrozenTable:
     ends on an entry; and `rows` has the default row and a row of zeros after its `n`.
     """
 
-    def __init__(self, table: TableParts, make: Callable[[tf.DType, list[Any], str], Any]) -> None:
+    def __init__(self, table: InnerTable, make: Callable[[tf.DType, list[Any], str], Any]) -> None:
         """`make(dtype, shape, name)` gives a variable, whose first axis has no fixed length."""
         self._max_norm = table.spec.max_norm
         of_ids, of_rows = variable_names(table.spec.name)
@@ -87,11 +87,11 @@ def fill(sess: tf.Session, values: Iterable[tuple[Any, np.ndarray]]) -> None:
     sess.run(initializers, feeds)
 
 
-def _chunk_rows(table: TableParts) -> int:
+def _chunk_rows(table: InnerTable) -> int:
     return _CHUNK_BYTES // (4 * table.spec.dimension + 8)
 
 
-def write_shard(table: TableParts, contents: Contents, folder: Path) -> None:
+def write_shard(table: InnerTable, contents: Contents, folder: Path) -> None:
     """Leaves this rank's ids and rows in a folder, where `merge_shards` finds them."""
     contents.warn_if_never_filled("an export")
     part, _ = shard_of(table)
@@ -105,7 +105,7 @@ def write_shard(table: TableParts, contents: Contents, folder: Path) -> None:
             of_rows.write(chunk["values"].data)
 
 
-def merge_shards(table: TableParts, folder: Path) -> Sequence[np.ndarray]:
+def merge_shards(table: InnerTable, folder: Path) -> Sequence[np.ndarray]:
     """The values of a `FrozenTable`'s `ids` and `rows`."""
     dim, step = table.spec.dimension, _chunk_rows(table)
     parts = range(shard_of(table)[1])
@@ -121,7 +121,7 @@ def merge_shards(table: TableParts, folder: Path) -> Sequence[np.ndarray]:
 
 
 def arrange(
-    table: TableParts, ids: np.ndarray, chunks: Iterable[np.ndarray]
+    table: InnerTable, ids: np.ndarray, chunks: Iterable[np.ndarray]
 ) -> Sequence[np.ndarray]:
     """The values of a `FrozenTable`'s `ids` and `rows`, given rows in the order of `ids`."""
     order = np.argsort(ids)

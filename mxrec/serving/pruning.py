@@ -62,4 +62,4 @@ def _entry_points(meta_graph: tf.MetaGraphDef) -> Iterator[str]:
 def _tensors_of(info: Any) -> list[str]:
     if info.HasField("coo_sparse"):
         return [value for _, value in info.coo_sparse.ListFields()]
-    return [info.name] if info.name else [part.name for part in info.composite_tensor.components]
+    return [info.name] if info.name else [each.name for each in info.composite_tensor.components]

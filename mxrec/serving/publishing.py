@@ -18,16 +18,16 @@ from mxrec.distributed import lockstep
 from mxrec.runtime import checks
 from mxrec.serving.frozen import merge_shards, write_shard
 from mxrec.table.shards import live_contents
-from mxrec.table.table import TableParts
+from mxrec.table.table import InnerTable
 
 
 class Servable(abc.ABC):
     """A model that has been checked and rewritten, and lacks only its tables' contents."""
 
-    tables: list[TableParts]
+    tables: list[InnerTable]
 
     @abc.abstractmethod
-    def write(self, path: str, contents: Callable[[TableParts], Sequence[np.ndarray]]) -> None:
+    def write(self, path: str, contents: Callable[[InnerTable], Sequence[np.ndarray]]) -> None:
         """Writes the SavedModel. `contents` gives the values of a table's frozen variables."""
 
 

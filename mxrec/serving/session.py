@@ -19,9 +19,9 @@ from mxrec.runtime import checks
 from mxrec.serving import graphs
 from mxrec.serving.frozen import FrozenTable, fed_variable, fill
 from mxrec.serving.publishing import Servable, publish
-from mxrec.serving.signatures import dense_pieces
+from mxrec.serving.signatures import dense_components
 from mxrec.table.shards import check_session
-from mxrec.table.table import TableParts
+from mxrec.table.table import InnerTable
 
 _SCOPE = "model/"
 _ARGUMENTS = ("ids", "counts", "splits", "weights")
@@ -51,11 +51,11 @@ def _checked(what: str, tensors: Any, graph: tf.Graph) -> dict[str, tf.Tensor]:
         raise checks.refuse(what, "a dict from names to tensors", tensors)
     for key, value in tensors.items():
         if not isinstance(value, _TENSORS) or any(
-            getattr(piece, "graph", None) is not graph
-            for piece in tf.nest.flatten(value, expand_composites=True)
+            getattr(component, "graph", None) is not graph
+            for component in tf.nest.flatten(value, expand_composites=True)
         ):
             raise checks.refuse(f'{what}["{key}"]', "a tensor of the session's graph", value)
-    return dense_pieces(tensors.items())
+    return dense_components(tensors.items())
 
 
 def _arguments(read: Read) -> dict[str, tf.Tensor]:
@@ -75,7 +75,7 @@ class _SessionModel(Servable):
             raise checks.refuse("outputs", "a dict of at least one tensor", outputs)
         self._source = graph.as_graph_def()
 
-        fed = {piece.name for piece in self._inputs.values()}
+        fed = {component.name for component in self._inputs.values()}
         reads = {result.name: read for read, result in reads_in(graph) if result.name not in fed}
         keys = (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.LOCAL_VARIABLES)
         listed = [variable for key in keys for variable in graph.get_collection(key)]
@@ -84,7 +84,7 @@ class _SessionModel(Servable):
         for name, read in reads.items():
             replaced[name] = [tensor.name for tensor in _arguments(read).values()]
 
-        wanted_names = [piece.name for piece in self._outputs.values()]
+        wanted_names = [component.name for component in self._outputs.values()]
         nodes, _ = graphs.needed_nodes(self._source, wanted_names, replaced)
         graphs.check_servable(self._source, nodes)
         self._initializers = _initializers_of(graph, nodes)
@@ -98,7 +98,7 @@ class _SessionModel(Servable):
         for table in self.tables:
             check_session(table, sess)
 
-    def write(self, path: str, contents: Callable[[TableParts], Sequence[np.ndarray]]) -> None:
+    def write(self, path: str, contents: Callable[[InnerTable], Sequence[np.ndarray]]) -> None:
         with tf.Graph().as_default():
             renamed, arguments, frozen = self._build_scaffold()
             saver = tf.train.Saver(allow_empty=True, sharded=True)
@@ -151,7 +151,7 @@ class _SessionModel(Servable):
                 f"the outputs need a variable that the session has not initialized: {error.message}"
             ) from None
 
-    def _build_scaffold(self) -> tuple[dict[str, str], dict[str, str], dict[TableParts, list[str]]]:
+    def _build_scaffold(self) -> tuple[dict[str, str], dict[str, str], dict[InnerTable, list[str]]]:
         """Gives what replaces each tensor, what each stand-in is for, and the frozen variables."""
         renamed, arguments = {}, {}
         for tensor in self._inputs.values():

@@ -7,20 +7,20 @@ from typing import Any, Iterable
 import tensorflow.compat.v1 as tf
 
 
-def dense_pieces(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def dense_components(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """The dense tensors that make up named tensors or specs, in the order of `tf.nest`."""
-    pieces = [
+    components = [
         pair
         for name, value in named
-        for pair in zip(_piece_names(name, value), tf.nest.flatten(value, expand_composites=True))
+        for pair in zip(_names_in(name, value), tf.nest.flatten(value, expand_composites=True))
     ]
-    if len(dict(pieces)) < len(pieces):
-        names = [name for name, _ in pieces]
+    if len(dict(components)) < len(components):
+        names = [name for name, _ in components]
         raise ValueError(f"the model's inputs, and its outputs, need distinct names, got {names}")
-    return dict(pieces)
+    return dict(components)
 
 
-def _piece_names(name: str, value: Any) -> list[str]:
+def _names_in(name: str, value: Any) -> list[str]:
     if isinstance(value, (tf.SparseTensor, tf.SparseTensorSpec)):
         return [f"{name}_indices", f"{name}_values", f"{name}_dense_shape"]
     if isinstance(value, (tf.RaggedTensor, tf.RaggedTensorSpec)):

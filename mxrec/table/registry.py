@@ -12,7 +12,7 @@ from mxrec.runtime import checks, compat, state
 from mxrec.specs.shard import check_name
 from mxrec.table.graphs import graph_dictionary
 from mxrec.table.spec import TableSpec, make_spec
-from mxrec.table.table import StaticEmbTable, parts_of
+from mxrec.table.table import StaticEmbTable, inner_of
 
 EMBEDDING_TABLE_COLLECTION = "EMBEDDING_TABLE_COLLECTION"
 INIT_HASHTABLE_COLLECTION = "INIT_HASHTABLE_COLLECTION"
@@ -86,7 +86,7 @@ def get_embedding_table(
             return unlisted_table(make_spec(name, arguments))
         tables = _tables_by_name()
         if name in tables:
-            _warn_of_differences(parts_of(tables[name]).spec, arguments)
+            _warn_of_differences(inner_of(tables[name]).spec, arguments)
             return tables[name]
         if len(tf.get_collection_ref(EMBEDDING_TABLE_COLLECTION)) > len(tables):
             _keep_clear_of_imports(name)
@@ -95,7 +95,7 @@ def get_embedding_table(
         # The second is what MonitoredTrainingSession runs in each new session.
         tf.add_to_collections(
             [INIT_HASHTABLE_COLLECTION, tf.GraphKeys.TABLE_INITIALIZERS],
-            parts_of(table).store.initializer,
+            inner_of(table).store.initializer,
         )
         return table
 

@@ -11,18 +11,18 @@ from mxrec.ascend import adapter
 from mxrec.distributed import world
 from mxrec.runtime import checks
 from mxrec.specs.contents import Contents
-from mxrec.table.table import TableParts
+from mxrec.table.table import InnerTable
 
 _UNINITIALIZED = (tf.errors.FailedPreconditionError, tf.errors.NotFoundError)
 
 
-def shard_of(table: TableParts) -> tuple[int, int]:
+def shard_of(table: InnerTable) -> tuple[int, int]:
     """This rank's shard number, and the number of shards. A "DP" table is one shard."""
     ranks = world.communicator()
     return (ranks.rank, ranks.size) if table.spec.distribution_strategy == "MP" else (0, 1)
 
 
-def check_session(table: TableParts, sess: Any) -> None:
+def check_session(table: InnerTable, sess: Any) -> None:
     if table.graph is None:
         if sess is not None:
             raise checks.refuse(f"{table.about}it was made eagerly, so sess", "None", sess)
@@ -30,7 +30,7 @@ def check_session(table: TableParts, sess: Any) -> None:
         raise checks.refuse(f"{table.about}sess", "a session of the table's graph", sess)
 
 
-def _contents(tables: Sequence[TableParts], sess: tf.Session | None) -> list[Contents]:
+def _contents(tables: Sequence[InnerTable], sess: tf.Session | None) -> list[Contents]:
     """In one run, as TensorFlow prunes the whole graph for each."""
     if sess is None:
         return [table.store.contents(None) for table in tables]
@@ -38,7 +38,7 @@ def _contents(tables: Sequence[TableParts], sess: tf.Session | None) -> list[Con
     return [table.store.contents(sess, int(handle)) for table, handle in zip(tables, handles)]
 
 
-def _is_initialized(table: TableParts, sess: tf.Session | None) -> bool:
+def _is_initialized(table: InnerTable, sess: tf.Session | None) -> bool:
     try:
         table.store.contents(sess)
     except _UNINITIALIZED:
@@ -46,7 +46,7 @@ def _is_initialized(table: TableParts, sess: tf.Session | None) -> bool:
     return True
 
 
-def live_contents(tables: Sequence[TableParts], sess: tf.Session | None) -> list[Contents]:
+def live_contents(tables: Sequence[InnerTable], sess: tf.Session | None) -> list[Contents]:
     """The tables' shards in a session that has initialized them, if they are fit to be stored."""
     for table in tables:
         check_session(table, sess)
@@ -67,7 +67,7 @@ def live_contents(tables: Sequence[TableParts], sess: tf.Session | None) -> list
     return shards
 
 
-def initialized_contents(tables: Sequence[TableParts], sess: tf.Session | None) -> list[Contents]:
+def initialized_contents(tables: Sequence[InnerTable], sess: tf.Session | None) -> list[Contents]:
     """The tables' shards, which the session is given where it has none."""
     if sess is not None:
         with contextlib.suppress(*_UNINITIALIZED):

@@ -21,7 +21,7 @@ _LOG = logging.getLogger("mxrec")
 
 
 @dataclasses.dataclass(eq=False)
-class TableParts:
+class InnerTable:
     """What the rest of the package may know of a table."""
 
     spec: TableSpec
@@ -78,7 +78,7 @@ class StaticEmbTable:
             graph = None if tf.executing_eagerly() else tf.get_default_graph()
         if graph is None:  # The table has its weights by now, and is to hold the only copy.
             spec = dataclasses.replace(spec, weights=None)
-        self._parts = TableParts(spec, backend, store, graph)
+        self._inner = InnerTable(spec, backend, store, graph)
         self._capacity = shard.capacity
         self._table_id = table_id
 
@@ -87,16 +87,16 @@ class StaticEmbTable:
 
     @property
     def name(self) -> str:
-        return self._parts.spec.name
+        return self._inner.spec.name
 
     @property
     def dim(self) -> int:
-        return self._parts.spec.dimension
+        return self._inner.spec.dimension
 
     @property
     def dev_vocab_size(self) -> int:
         """The most rows over all ranks."""
-        return self._parts.spec.device_vocabulary_size
+        return self._inner.spec.device_vocabulary_size
 
     @property
     def slice_dev_vocab_size(self) -> int:
@@ -105,20 +105,20 @@ class StaticEmbTable:
 
     @property
     def initializer(self) -> Any:
-        return self._parts.spec.initializer
+        return self._inner.spec.initializer
 
     @property
     def key_dtype(self) -> tf.DType:
-        return self._parts.spec.key_dtype
+        return self._inner.spec.key_dtype
 
     @property
     def value_dtype(self) -> tf.DType:
-        return self._parts.spec.value_dtype
+        return self._inner.spec.value_dtype
 
     @property
     def dist_strategy(self) -> str:
         """`"MP"` or `"DP"`, which equal the members of `EmbDistributionStrategy`."""
-        return self._parts.spec.distribution_strategy
+        return self._inner.spec.distribution_strategy
 
     @property
     def table_id(self) -> int:
@@ -131,8 +131,8 @@ class StaticEmbTable:
 
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
         """`(keys [n], values [n, dim])`, in any order."""
-        with self._parts.scope("export"):
-            return self._parts.store.export()
+        with self._inner.scope("export"):
+            return self._inner.store.export()
 
     def upsert(self, keys: Any, values: Any) -> tf.Operation | None:
         """Writes rows of shape `keys.shape + [dim]`, bypassing admission.
@@ -140,12 +140,12 @@ class StaticEmbTable:
         Of repeated keys the last wins, and a row that exists keeps its optimizer state. If the new
         keys do not all fit, it fails with `ResourceExhaustedError` and writes nothing.
         """
-        parts = self._parts
-        with parts.scope("upsert"), parts.backend.host():
-            ids = tensors.ids(f"{parts.about}keys", keys)
-            rows = tensors.floats(f"{parts.about}values", values)
+        inner = self._inner
+        with inner.scope("upsert"), inner.backend.host():
+            ids = tensors.ids(f"{inner.about}keys", keys)
+            rows = tensors.floats(f"{inner.about}values", values)
             wanted = ids.shape.concatenate([self.dim])
-            message = f"{parts.about}values must have the shape of keys plus [{self.dim}]"
+            message = f"{inner.about}values must have the shape of keys plus [{self.dim}]"
             if not rows.shape.is_compatible_with(wanted):
                 raise ValueError(f"{message}, {wanted}, got {rows.shape}")
             if not (rows.shape.is_fully_defined() and wanted.is_fully_defined()):
@@ -154,19 +154,19 @@ class StaticEmbTable:
                     tensors.same_shape(shape, tensors.shape(rows)), message, rows
                 )
             ids, rows = tensors.flat(ids), tf.reshape(rows, [-1, self.dim])
-        with parts.scope("upsert"):
-            return parts.store.upsert(ids, rows)
+        with inner.scope("upsert"):
+            return inner.store.upsert(ids, rows)
 
     def remove(self, keys: Any) -> tf.Operation | None:
         """Drops the rows, optimizer state and counts of these ids."""
-        parts = self._parts
-        with parts.scope("remove"), parts.backend.host():
-            return parts.store.remove(tensors.flat(tensors.ids(f"{parts.about}keys", keys)))
+        inner = self._inner
+        with inner.scope("remove"), inner.backend.host():
+            return inner.store.remove(tensors.flat(tensors.ids(f"{inner.about}keys", keys)))
 
     def clear(self) -> tf.Operation | None:
         """Drops every row, with its optimizer state, and every count."""
-        with self._parts.scope("clear"), self._parts.backend.host():
-            return self._parts.store.clear()
+        with self._inner.scope("clear"), self._inner.backend.host():
+            return self._inner.store.clear()
 
     def evict(self, now: Any = None) -> tf.Tensor:
         """Drops the rows that no training lookup has read for over `max_cold_secs`.
@@ -178,14 +178,14 @@ class StaticEmbTable:
         Returns:
           How many rows went.
         """
-        parts = self._parts
-        with parts.scope("evict"), parts.backend.host():
-            return parts.store.evict(tensors.time(f"{parts.about}now", now))
+        inner = self._inner
+        with inner.scope("evict"), inner.backend.host():
+            return inner.store.evict(tensors.time(f"{inner.about}now", now))
 
     def stats(self) -> dict[str, tf.Tensor]:
         """Int64 scalars that describe the shard, all of one moment: see docs/api.md."""
-        with self._parts.scope("stats"), self._parts.backend.host():
-            return dict(zip(STATS, tf.unstack(self._parts.store.stats())))
+        with self._inner.scope("stats"), self._inner.backend.host():
+            return dict(zip(STATS, tf.unstack(self._inner.store.stats())))
 
     def summary(self) -> tf.Tensor | None:
         """`stats()` for TensorBoard, under `mxrec/<name>/`.
@@ -193,13 +193,13 @@ class StaticEmbTable:
         In a session's graph it gives a serialized `Summary`, which `tf.summary.merge_all` includes
         too. Otherwise it writes to the default summary writer, at the default step.
         """
-        parts = self._parts
+        inner = self._inner
         scalars = {f"mxrec/{self.name}/{key}": value for key, value in self.stats().items()}
-        if parts.graph is None:
+        if inner.graph is None:
             for tag, value in scalars.items():
                 compat.write_scalar_summary(tag, value)
             return None
-        with parts.scope("summary"), parts.backend.host():
+        with inner.scope("summary"), inner.backend.host():
             summary = tf.raw_ops.ScalarSummary(
                 tags=list(scalars), values=tf.stack(list(scalars.values()))
             )
@@ -207,8 +207,8 @@ class StaticEmbTable:
             return summary
 
 
-def parts_of(table: Any, what: str = "emb_table") -> TableParts:
+def inner_of(table: Any, what: str = "emb_table") -> InnerTable:
     """The inside of a table. `what` names the argument, in case it is no table."""
     if not isinstance(table, StaticEmbTable):
         raise checks.refuse(what, "a table from mxrec.get_embedding_table", table)
-    return table._parts
+    return table._inner

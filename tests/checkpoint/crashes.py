@@ -15,7 +15,7 @@ from mxrec import cli
 from mxrec.checkpoint import latest_step, read_table
 from mxrec.checkpoint.savers import table_saver
 from mxrec.table.shards import live_contents
-from mxrec.table.table import parts_of
+from mxrec.table.table import inner_of
 from tests.checkpoint import jobs
 
 CALLS = ("mkdir", "write", "fsync", "replace", "unlink", "rmdir")
@@ -127,7 +127,7 @@ def _save_until_killed(scene, point):
             os.kill(os.getpid(), signal.SIGKILL)
 
     # A session does not work in a forked child, but the table that it holds does.
-    contents = live_contents([parts_of(scene.job.table)], scene.job.sess)
+    contents = live_contents([inner_of(scene.job.table)], scene.job.sess)
     child = os.fork()
     if child == 0:
         try:

@@ -16,7 +16,7 @@ from mxrec.checkpoint import CheckpointHook, EmbeddingTableSaver, latest_step, r
 from mxrec.checkpoint.coordination import sharing
 from mxrec.checkpoint.load import all_ranks
 from mxrec.checkpoint.storage import files
-from mxrec.table.table import parts_of
+from mxrec.table.table import inner_of
 from tests import model
 from tests.checkpoint.jobs import CHURN, Job, base_step, batch, bits_of, model_after, names_in
 from tests.distributed.cases import session, start
@@ -104,7 +104,7 @@ def three_ranks(root):
     with session() as sess:
         job = Job(sess, max_cold_secs=100)
         job.lookup(range(6), now=0)
-        contents = type(parts_of(job.table).store.contents(sess))
+        contents = type(inner_of(job.table).store.contents(sess))
         with on_rank(2, mock.patch.object(contents, "clock", return_value=101)):
             job.save(root / "clocks", 1)
         seen["evicted by one clock"] = job.size() == 0

@@ -202,7 +202,7 @@ def test_table_methods_and_read_only_lookups_work_in_a_function():
 def test_a_trained_model_that_is_dropped_frees_its_table():
     model = compiled(on_ids(sgd_layer()), keras.optimizers.SGD(gradient_accumulation_steps=2))
     model.train_on_batch(IDS, GRADIENT)
-    handle = weakref.ref(model.layers[0].rows.parts.store.handle())
+    handle = weakref.ref(model.layers[0].rows.inner.store.handle())
     del model
     gc.collect()
     gc.collect()

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import mxrec
-from mxrec.table.table import parts_of
+from mxrec.table.table import inner_of
 from tests.driver import INT64_MAX, Driver
 
 NOW = 1_700_000_000
@@ -92,7 +92,7 @@ def test_a_reload_remembers_which_times_were_seen(sess, driver, tmp_path):
 
 def spoil_clock(sess, driver, key):
     """As if loaded from an old checkpoint, in which `key` had been read at a wrong time."""
-    contents = parts_of(driver.table).store.contents(sess)
+    contents = inner_of(driver.table).store.contents(sess)
     with contents.snapshot() as snapshot:
         progress, (rows,) = snapshot.progress, snapshot.rows(100)
     rows["times"][rows["ids"] == key] = WRONG

@@ -45,16 +45,16 @@ class Mover:
                 self.ports[matrix] = Port(matrix.gather(self._slots), values, write)
 
     def read(self, sess: tf.Session, matrix: Matrix, slots: np.ndarray, out: np.ndarray) -> None:
-        for part in self._pieces(slots):
-            feeds = {self._slots: self._padded(slots[part], matrix.neutral_row)}
-            out[part] = sess.run(self.ports[matrix].read, feeds)[: len(slots[part])]
+        for piece in self._pieces(slots):
+            feeds = {self._slots: self._padded(slots[piece], matrix.neutral_row)}
+            out[piece] = sess.run(self.ports[matrix].read, feeds)[: len(slots[piece])]
 
     def write(self, sess: tf.Session, matrix: Matrix, slots: np.ndarray, rows: np.ndarray) -> None:
         port = self.ports[matrix]
-        for part in self._pieces(slots):
+        for piece in self._pieces(slots):
             feeds = {
-                self._slots: self._padded(slots[part], matrix.spare_row),
-                port.values: self._padded(rows[part], 0),
+                self._slots: self._padded(slots[piece], matrix.spare_row),
+                port.values: self._padded(rows[piece], 0),
             }
             sess.run(port.write, feeds)
 
@@ -106,8 +106,8 @@ class DeviceRestore(IndexRestore):
     def put_rows(self, chunk: Chunk) -> None:
         slots = self._held.put_rows(chunk)
         matrices = [self._mover.matrices.rows, *self._state]
-        parts = [chunk["values"], *split_state(chunk["state"], self._state)]
-        for matrix, rows in zip(matrices, parts):
+        blocks = [chunk["values"], *split_state(chunk["state"], self._state)]
+        for matrix, rows in zip(matrices, blocks):
             self._mover.write(self._sess, matrix, slots, rows)
         core.device_mark_written(self._held, slots)
 

@@ -121,8 +121,8 @@ class DeviceShard(IndexedShard):
                 rows, state = rule.apply(rows, state, sums, numbers, step)
                 finite = _are_finite([rows, *state])
                 written = compat.where(finite, targets, self._matrices.rows.spare_row)
-                parts = zip([self._matrices.rows, *matrices], [rows, *state])
-                return written, [matrix.scatter(written, part) for matrix, part in parts]
+                blocks = zip([self._matrices.rows, *matrices], [rows, *state])
+                return written, [matrix.scatter(written, block) for matrix, block in blocks]
 
             written, writes = pieces.run(train, columns, self._site)
         with scopes.host(), tf.control_dependencies(writes):
@@ -228,9 +228,9 @@ class DeviceShard(IndexedShard):
         return tf.Assert(tf.equal(size, 0), [self.spec.about + message])
 
 
-def _are_finite(parts: Sequence[tf.Tensor]) -> tf.Tensor:
-    """For each row, whether it is finite in all of `parts`."""
-    joined = functools.reduce(operator.add, parts)
+def _are_finite(blocks: Sequence[tf.Tensor]) -> tf.Tensor:
+    """For each row, whether it is finite in all of `blocks`."""
+    joined = functools.reduce(operator.add, blocks)
     # Unlike the sum of a row, that of these zeros cannot overflow.
     return tf.is_finite(tf.reduce_sum(joined - joined, axis=1))
 
@@ -240,7 +240,7 @@ def _after_first_state(
 ) -> tf.Tensor:
     """`slots`, once the neutral rows that some of them point to hold a new row's state."""
     with tf.control_dependencies([slots]):
-        parts = zip(matrices, split_state(first, matrices))
-        writes = [matrix.scatter([matrix.neutral_row], part[None]) for matrix, part in parts]
+        blocks = zip(matrices, split_state(first, matrices))
+        writes = [matrix.scatter([matrix.neutral_row], block[None]) for matrix, block in blocks]
     with tf.control_dependencies(writes):
         return tf.identity(slots)

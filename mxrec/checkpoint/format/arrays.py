@@ -38,7 +38,7 @@ def chunks_of(snapshot: Snapshot, header: Header) -> Iterator[Chunk]:
             yield {f"{group}.{name}": chunk[name] for name in GROUPS[group] if chunk[name].size}
 
 
-class Piece(abc.ABC):
+class ShardArrays(abc.ABC):
     """One stored shard, whole or as a delta. Its arrays are known to be as long as it says."""
 
     header: Header

@@ -16,35 +16,35 @@ from typing import Any, Callable, Iterator, Sequence
 import numpy as np
 
 from mxrec.checkpoint import signals
-from mxrec.checkpoint.format.arrays import Piece
+from mxrec.checkpoint.format.arrays import ShardArrays
 from mxrec.checkpoint.format.id_set import IdSet
 from mxrec.specs.contents import Chunk
 
 # A whole save and then its deltas, oldest first. Each link lists its shards in order.
-Chain = Sequence[Sequence[Piece]]
+Chain = Sequence[Sequence[ShardArrays]]
 
 
 @dataclasses.dataclass
 class _Source:
     link: int
-    piece: Piece
+    shard: ShardArrays
     all_owned: bool
     keep: np.ndarray | None = None  # Packed bits. None keeps everything.
 
 
 def _sources(chain: Chain, part: int, parts: int) -> list[_Source]:
-    """The pieces that can hold an id with `id mod parts == part`."""
+    """The shards that can hold an id with `id mod parts == part`."""
     return [
-        _Source(link, piece, all_owned=len(pieces) % parts == 0)
-        for link, pieces in enumerate(chain)
-        for shard, piece in enumerate(pieces)
-        if (shard - part) % math.gcd(len(pieces), parts) == 0
+        _Source(link, shard, all_owned=len(shards) % parts == 0)
+        for link, shards in enumerate(chain)
+        for stored_part, shard in enumerate(shards)
+        if (stored_part - part) % math.gcd(len(shards), parts) == 0
     ]
 
 
-def needed_pieces(chain: Chain, part: int, parts: int) -> list[Piece]:
+def needed_shards(chain: Chain, part: int, parts: int) -> list[ShardArrays]:
     """All that `Merged` reads for shard `part` of `parts`."""
-    return [source.piece for source in _sources(chain, part, parts)]
+    return [source.shard for source in _sources(chain, part, parts)]
 
 
 class Merged:
@@ -68,11 +68,11 @@ class Merged:
                 )
             for source in sources:
                 if source.all_owned and len(chain) == 1:
-                    self.count += source.piece.header.lengths[group]
+                    self.count += source.shard.header.lengths[group]
                 else:
                     self.count += self._strike(source, later.add if link > 0 else later.contains)
             for source in sources if link > 0 else ():
-                for chunk in source.piece.chunks(removed, ["ids"]):
+                for chunk in source.shard.chunks(removed, ["ids"]):
                     later.add(chunk["ids"][self._owned(source, chunk["ids"])])
 
     def _owned(self, source: _Source, ids: np.ndarray) -> Any:
@@ -82,13 +82,13 @@ class Merged:
     def _share(self, source: _Source, group: str) -> int:
         """How many ids of a group this shard owns."""
         if source.all_owned:
-            return source.piece.header.lengths[group]
-        chunks = source.piece.chunks(group, ["ids"])
+            return source.shard.header.lengths[group]
+        chunks = source.shard.chunks(group, ["ids"])
         return sum(int(self._owned(source, chunk["ids"]).sum()) for chunk in chunks)
 
     def _strike(self, source: _Source, are_later: Callable[[np.ndarray], np.ndarray]) -> int:
         """Sets the bits of the entries that count, and gives their number."""
-        source.keep = np.zeros(-(-source.piece.header.lengths[self._group] // 8), np.uint8)
+        source.keep = np.zeros(-(-source.shard.header.lengths[self._group] // 8), np.uint8)
         left = 0
         for chunk, bits in self._with_bits(source, source.keep, ["ids"]):
             signals.safe_point()
@@ -102,7 +102,7 @@ class Merged:
         self, source: _Source, keep: np.ndarray, columns: Sequence[str]
     ) -> Iterator[tuple[Chunk, np.ndarray]]:
         start = 0
-        for chunk in source.piece.chunks(self._group, columns):
+        for chunk in source.shard.chunks(self._group, columns):
             end = start + -(-len(chunk["ids"]) // 8)
             yield chunk, keep[start:end]
             start = end
@@ -110,11 +110,11 @@ class Merged:
     def chunks(self, columns: Sequence[str], state_kind: object = None) -> Iterator[Chunk]:
         """The entries that count. `"state"` is left out unless it is of that `state_kind`."""
         for source in self._sources:
-            header = source.piece.header
+            header = source.shard.header
             has_state = header.state_kind == state_kind and header.progress.first_state
             wanted = [column for column in columns if column != "state" or has_state]
             if source.keep is None:
-                yield from source.piece.chunks(self._group, wanted)
+                yield from source.shard.chunks(self._group, wanted)
                 continue
             for chunk, bits in self._with_bits(source, source.keep, wanted):
                 places = np.flatnonzero(np.unpackbits(bits))

@@ -14,7 +14,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.checkpoint import progress
 from mxrec.checkpoint.coordination import collective, sharing
-from mxrec.checkpoint.format.merging import needed_pieces
+from mxrec.checkpoint.format.merging import needed_shards
 from mxrec.checkpoint.load import one_shard
 from mxrec.checkpoint.load.matching import Matching
 from mxrec.checkpoint.offline.reading import verify_files
@@ -26,7 +26,7 @@ from mxrec.distributed import lockstep, world
 from mxrec.runtime import checks
 from mxrec.specs.contents import Contents
 from mxrec.table.shards import initialized_contents, shard_of
-from mxrec.table.table import StaticEmbTable, parts_of
+from mxrec.table.table import StaticEmbTable, inner_of
 
 _LOG = logging.getLogger("mxrec")
 
@@ -107,11 +107,11 @@ class Loading:
 
         collective.together("load: checking the files", check)
         self.once_checked()
-        parts = [parts_of(table) for table in self.tables]
+        inner = [inner_of(table) for table in self.tables]
         live: list[Contents] = []
         collective.together(
             "load: initializing the tables",
-            lambda: live.extend(initialized_contents(parts, self.sess)),
+            lambda: live.extend(initialized_contents(inner, self.sess)),
         )
         change.begin(folder.describe(this.step), list(zip(readers, live)))
         for reader, contents in zip(readers, live):
@@ -196,13 +196,13 @@ class _Reader:
         self, folder: Folder, stored: Manifest, table: StaticEmbTable, name: str | None
     ) -> None:
         """`name` is that of the stored table, or None for a table that starts anew."""
-        self.name, self._table, parts = table.name, table, parts_of(table)
+        self.name, self._table, inner = table.name, table, inner_of(table)
         self._source = folder.describe(stored.save.step)
         # A delta finds its base by the table's name.
         self._base = stored.save.base_name() if name == table.name else ""
         self._chain = [link.shards for link in folder.chain(stored, name)] if name else []
-        one_shard.check_dimension(parts, self._chain, self._source)
-        shards: list[Any] = needed_pieces(self._chain, *shard_of(parts))
+        one_shard.check_dimension(inner, self._chain, self._source)
+        shards: list[Any] = needed_shards(self._chain, *shard_of(inner))
         self._files = [file for shard in shards for file in shard.arrays.values()]
         for file in self._files:
             file.check_size()

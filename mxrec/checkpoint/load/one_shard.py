@@ -1,4 +1,4 @@
-"""Refills a live table from stored pieces: first every check, then the change."""
+"""Refills a live table from stored shards: first every check, then the change."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from mxrec.checkpoint.storage import overlap
 from mxrec.distributed import lockstep
 from mxrec.specs.contents import NO_PROGRESS, Chunk, Contents, Progress, Restore
 from mxrec.table.shards import shard_of
-from mxrec.table.table import StaticEmbTable, TableParts, parts_of
+from mxrec.table.table import InnerTable, StaticEmbTable, inner_of
 
 _LOG = logging.getLogger("mxrec")
 
@@ -22,8 +22,8 @@ _SAME_ON_ALL_RANKS = ("step", "tick", "accumulated")
 _OF_ONE_SHARD = ("row_hand", "waiting_hand")
 
 
-def check_dimension(table: TableParts, chain: Chain, source: str) -> None:
-    for dim in {piece.header.dim for link in chain for piece in link} - {table.spec.dimension}:
+def check_dimension(table: InnerTable, chain: Chain, source: str) -> None:
+    for dim in {shard.header.dim for link in chain for shard in link} - {table.spec.dimension}:
         raise ValueError(
             f"{table.about}its dimension is {table.spec.dimension}, but {source} has rows of {dim}"
         )
@@ -58,7 +58,7 @@ class Restoration:
     ) -> None:
         """`source` names the checkpoint in messages. With no chain, the table starts anew."""
         self._keep_state = keep_state
-        self._table = parts_of(table)
+        self._table = inner_of(table)
         self._source = source
         self.began = False
         check_dimension(self._table, chain, source)
@@ -75,7 +75,7 @@ class Restoration:
         self._waiting = Merged(chain, "waiting", part, parts)
         self._stored = NO_PROGRESS
         if chain:
-            self._stored = _progress([piece.header for piece in chain[-1]], part, parts)
+            self._stored = _progress([shard.header for shard in chain[-1]], part, parts)
 
     def apply(
         self, contents: Contents, base: str = "", advance: Callable[[int], Any] = lambda _: None

@@ -10,11 +10,11 @@ from mxrec.distributed import lockstep
 from mxrec.runtime.native import core
 from mxrec.specs.contents import Contents
 from mxrec.table.shards import shard_of
-from mxrec.table.table import TableParts
+from mxrec.table.table import InnerTable
 
 _LOG = logging.getLogger("mxrec")
 
-Live = Sequence[Tuple[TableParts, Contents]]
+Live = Sequence[Tuple[InnerTable, Contents]]
 
 
 def evict(tables: Live, *, unless_just_loaded: bool, way_out: str = "evict=False") -> None:

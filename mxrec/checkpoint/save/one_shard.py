@@ -17,7 +17,7 @@ from mxrec.checkpoint.storage.manifest import Save
 from mxrec.distributed import lockstep
 from mxrec.specs.contents import Chunk, Contents, Snapshot
 from mxrec.table.shards import shard_of
-from mxrec.table.table import TableParts
+from mxrec.table.table import InnerTable
 
 _LOG = logging.getLogger("mxrec")
 # From 100 on, the core has warned already.
@@ -32,7 +32,7 @@ class Writer:
         folder: Folder,
         this: Save,
         number: int,
-        live: tuple[TableParts, Contents],
+        live: tuple[InnerTable, Contents],
         *,
         incremental: bool,
         paired: bool,

@@ -19,7 +19,7 @@ from mxrec.checkpoint.storage.folder import Folder, names_in
 from mxrec.distributed import lockstep
 from mxrec.distributed.stopping import stop_requested
 from mxrec.runtime import checks
-from mxrec.table.table import StaticEmbTable, parts_of
+from mxrec.table.table import StaticEmbTable, inner_of
 
 _LOG = logging.getLogger("mxrec")
 
@@ -89,7 +89,7 @@ class CheckpointHook(tf.train.SessionRunHook):
         if not tables:
             raise RuntimeError("CheckpointHook found no table in the graph; make the tables first")
         self._trains = bool(tf.get_collection(tf.GraphKeys.TRAIN_OP)) or any(
-            parts_of(table).rule is not None for table in tables
+            inner_of(table).rule is not None for table in tables
         )
         self._dense_saver = tf.train.Saver(max_to_keep=None)
 

@@ -19,7 +19,7 @@ from mxrec.checkpoint.storage.folder import Folder, check_step
 from mxrec.checkpoint.storage.opening import Place
 from mxrec.runtime import checks
 from mxrec.table.shards import check_session, live_contents
-from mxrec.table.table import StaticEmbTable, parts_of
+from mxrec.table.table import StaticEmbTable, inner_of
 
 
 def check_max_to_keep(value: Any) -> int | None:
@@ -31,7 +31,7 @@ def check_tables(emb_tables: Any) -> list[StaticEmbTable]:
     if not isinstance(emb_tables, (list, tuple)) or not emb_tables:
         raise checks.refuse("emb_tables", "a non-empty list of tables", emb_tables)
     for table in emb_tables:
-        parts_of(table, "each of emb_tables")
+        inner_of(table, "each of emb_tables")
     tables = sorted(set(emb_tables), key=lambda table: table.name)
     ((name, uses),) = collections.Counter(table.name for table in tables).most_common(1)
     if uses > 1:
@@ -47,24 +47,24 @@ def agree(
     Returns:
       For a save, each table with its shard.
     """
-    parts = [parts_of(table) for table in tables]
+    inner = [inner_of(table) for table in tables]
     shards = []
 
     def checked() -> dict[str, Any]:
-        for table in parts:
+        for table in inner:
             check_session(table, sess)
         described = [
             f"{spec.name} ({spec.distribution_strategy}, dimension {spec.dimension}, "
             f"max_cold_secs {spec.max_cold_secs})"
-            for spec in (table.spec for table in parts)
+            for spec in (table.spec for table in inner)
         ]
         described_call = {"the call": call, "emb_tables": described, **arguments()}
         if call == "save":
-            shards.extend(live_contents(parts, sess))
+            shards.extend(live_contents(inner, sess))
         return described_call
 
     collective.agree("checkpoint: checking the arguments", checked)
-    return list(zip(parts, shards))
+    return list(zip(inner, shards))
 
 
 class EmbeddingTableSaver:

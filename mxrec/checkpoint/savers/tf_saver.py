@@ -15,7 +15,7 @@ from mxrec.checkpoint.save.variables import Variables, check_restorable
 from mxrec.checkpoint.savers.with_variables import Pairs
 from mxrec.checkpoint.storage import files, prefixes
 from mxrec.runtime import checks, compat
-from mxrec.table.table import StaticEmbTable, parts_of
+from mxrec.table.table import StaticEmbTable, inner_of
 
 
 class Saver(tf.train.Saver):
@@ -72,7 +72,7 @@ class Saver(tf.train.Saver):
         self._needs_filler = False
         super().build()
         tables = self._pairs.tables(tf.get_default_graph())
-        scaffolding.initialize_only_when_fresh(parts_of(t).store.initializer for t in tables)
+        scaffolding.initialize_only_when_fresh(inner_of(t).store.initializer for t in tables)
 
     def _fill(self) -> dict[str, Any]:
         """TensorFlow writes no checkpoint without a variable, and a model may have only tables."""

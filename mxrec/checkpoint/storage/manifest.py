@@ -14,7 +14,7 @@ from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
-from mxrec.checkpoint.format.arrays import Piece
+from mxrec.checkpoint.format.arrays import ShardArrays
 from mxrec.checkpoint.format.header import FORMAT, GROUPS, Header, check_format, mapping, word
 from mxrec.checkpoint.storage import files
 from mxrec.runtime import checks
@@ -59,7 +59,7 @@ class Save(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class StoredShard(Piece):
+class StoredShard(ShardArrays):
     header: Header
     arrays: dict[str, files.ArrayFile]
 
