@@ -34,6 +34,7 @@ from mxrec.optimizers.catalog import (
 )
 from mxrec.serving import export_saved_model
 from mxrec.session import session_config
+from mxrec.specs.table import EmbDistributionStrategy
 from mxrec.table.registry import (
     EMBEDDING_TABLE_COLLECTION,
     INIT_HASHTABLE_COLLECTION,
@@ -41,7 +42,6 @@ from mxrec.table.registry import (
     get_existing_tables,
     get_init_hashtable_op,
 )
-from mxrec.table.spec import EmbDistributionStrategy
 from mxrec.table.table import StaticEmbTable
 
 __all__ = [

@@ -12,7 +12,8 @@ from mxrec._version import __version__
 from mxrec.ascend import environment
 from mxrec.distributed import stopping, world
 from mxrec.runtime import checks, config, copies, cores, launcher, native, state
-from mxrec.table import spec
+from mxrec.specs.table import CONFIGURABLE
+from mxrec.table.arguments import check_configured
 
 _logger = logging.getLogger("mxrec")
 _lock = threading.RLock()
@@ -89,9 +90,9 @@ def _load(toml_path: str | os.PathLike[str]) -> tuple[config.Config, list[str]]:
     path = checks.path("toml_path", toml_path)
     where = f'config file "{path}"'
     try:
-        settings, warnings = config.load(path, spec.CONFIGURABLE)
+        settings, warnings = config.load(path, CONFIGURABLE)
         for name, arguments in settings.tables.items():
-            spec.check_configured(name, arguments)
+            check_configured(name, arguments)
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
     return settings, [f"{where}: {warning}" for warning in warnings]

@@ -1,4 +1,4 @@
-"""The part of a shard that both back ends share: the C++ index on the host, and its handle."""
+"""What the shards of both back ends share: the C++ index on the host, and its handle."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from mxrec.backends.interface import Groups, Request, Store
 from mxrec.runtime import scopes
 from mxrec.runtime.native import ops, optional_input, shaped, text_input
 from mxrec.specs.contents import Contents
-from mxrec.specs.shard import DISTRIBUTIONS, ON_FULL, STATS, ShardSpec
+from mxrec.specs.table import DISTRIBUTIONS, ON_FULL, STATS, ShardSpec
 
 # TensorFlow's error for use before init shows this name.
 OWNER_VARIABLE = "needs_get_init_hashtable_op"
@@ -42,8 +42,8 @@ def _create(spec: ShardSpec, block: tf.Tensor, holds_rows: bool) -> tf.Tensor:
         ON_FULL.index(spec.on_full),
         DISTRIBUTIONS.index(first.distribution),
         first.seed,
-        spec.part,
-        spec.parts,
+        spec.shard,
+        spec.shards,
         holds_rows,
     ]
     bits = np.array([value % 2**64 for value in integers], np.uint64).view(np.int64)
@@ -51,13 +51,13 @@ def _create(spec: ShardSpec, block: tf.Tensor, holds_rows: bool) -> tf.Tensor:
     return ops.mxrec_create(text_input(spec.name), bits, floats, block)
 
 
-def find_groups(request: Request, parts: int) -> Groups:
-    ids, counts, inverse, sizes = ops.mxrec_distinct(*batch_inputs(request), parts)
+def find_groups(request: Request, shards: int) -> Groups:
+    ids, counts, inverse, sizes = ops.mxrec_distinct(*batch_inputs(request), shards)
     return Groups(
         shaped(ids, [None]),
         shaped(counts, [None]),
         shaped(inverse, request.ids.shape),
-        shaped(sizes, [parts]),
+        shaped(sizes, [shards]),
     )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from mxrec.backends.aside import SetAside
 from mxrec.runtime.native import core
 from mxrec.specs.contents import NO_PROGRESS, Chunk, Contents, Progress, Restore, Snapshot
-from mxrec.specs.shard import STATS
+from mxrec.specs.table import STATS
 
 
 def _chunks(read: Callable[[int, int], tuple[Chunk, int]], chunk_rows: int) -> Iterator[Chunk]:

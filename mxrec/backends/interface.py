@@ -14,7 +14,7 @@ from typing import Any, Callable, ContextManager, NamedTuple, Sequence
 import tensorflow.compat.v1 as tf
 
 from mxrec.specs.contents import Contents
-from mxrec.specs.shard import ShardSpec
+from mxrec.specs.table import ShardSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +156,7 @@ class Store(abc.ABC):
 
 
 class Groups(NamedTuple):
-    """The distinct ids of a request, ordered by `id mod parts`.
+    """The distinct ids of a request, ordered by `id mod shards`.
 
     A back end that needs static shapes may pad `ids` and `counts` at the end with holes.
     """
@@ -164,7 +164,7 @@ class Groups(NamedTuple):
     ids: tf.Tensor  # int64 [k]
     counts: tf.Tensor  # int64 [k]
     inverse: tf.Tensor  # int32 [n]: each occurrence's place in `ids`, negative for a hole
-    sizes: tf.Tensor  # int64 [parts]: the distinct ids in each part
+    sizes: tf.Tensor  # int64 [shards]: the distinct ids of each shard
 
 
 class Backend(abc.ABC):
@@ -183,7 +183,7 @@ class Backend(abc.ABC):
         """A scope for stock ops on the rows that a lookup has read, such as pooling."""
 
     @abc.abstractmethod
-    def group(self, request: Request, parts: int = 1) -> Groups:
+    def group(self, request: Request, shards: int = 1) -> Groups:
         """Finds the distinct ids of a request, holes left out."""
 
     @abc.abstractmethod

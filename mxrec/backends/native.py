@@ -12,7 +12,7 @@ from mxrec.backends.index import IndexedShard, batch_inputs, find_groups, result
 from mxrec.backends.interface import Backend, Groups, Request, Rule, Store, Ticket, Watch
 from mxrec.runtime import scopes
 from mxrec.runtime.native import ops, optional_input, shaped, text_input
-from mxrec.specs.shard import ShardSpec
+from mxrec.specs.table import ShardSpec
 
 for _op in ("MxrecLookup", "MxrecRead", "MxrecExport"):
     tf.no_gradient(_op)
@@ -83,8 +83,8 @@ class NativeBackend(Backend):
     def beside_rows(self) -> ContextManager[Any]:
         return scopes.host()
 
-    def group(self, request: Request, parts: int = 1) -> Groups:
-        return find_groups(request, parts)
+    def group(self, request: Request, shards: int = 1) -> Groups:
+        return find_groups(request, shards)
 
     def expand(
         self,

@@ -15,9 +15,9 @@ from mxrec.lookup.pooled import COMBINERS
 from mxrec.lookup.reader import Reader, check_id, is_substituted
 from mxrec.optimizers.base import SparseOptimizer
 from mxrec.runtime import checks, compat, state
-from mxrec.specs.shard import MOST_DIM
+from mxrec.specs.table import MOST_DIM
+from mxrec.table.arguments import differences, make_spec
 from mxrec.table.registry import configured_arguments, unlisted_table
-from mxrec.table.spec import make_spec
 from mxrec.table.table import StaticEmbTable, inner_of
 
 CONFIG_VERSION = 1
@@ -226,7 +226,7 @@ def _shared(prefix: str, table: StaticEmbTable, given: Mapping[str, Any]) -> Sta
     if inner.graph is not None:
         raise ValueError(f"{prefix}table must be made eagerly, got {table} of a session's graph")
     own = {key: value for key, value in vars(inner.spec).items() if key != "name"}
-    for key in inner.spec.differences(make_spec(table.name, {**own, **given})):
+    for key in differences(inner.spec, make_spec(table.name, {**own, **given})):
         what = "embedding_size" if key == "dimension" else key
         raise checks.refuse(f"{prefix}{what}", f"{own[key]!r}, like its table's", given[key])
     return table

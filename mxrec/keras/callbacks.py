@@ -42,10 +42,10 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
         while self._best_tables:
             table, (header, arrays) = self._best_tables.pop()
             # Given as one shard of several, so that this rank gets its own counters back whole.
-            part, parts = shard_of(inner_of(table))
+            own, count = shard_of(inner_of(table))
             empty = {**header, "size": 0, "lengths": dict.fromkeys(header["lengths"], 0)}
-            shards: list[tuple[Any, Any]] = [(empty, {})] * parts
-            shards[part] = header, arrays
+            shards: list[tuple[Any, Any]] = [(empty, {})] * count
+            shards[own] = header, arrays
             packing.unpack(table, shards, "the copy from the best epoch")()
 
 

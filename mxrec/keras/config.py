@@ -12,7 +12,7 @@ import numpy as np
 from mxrec.optimizers import catalog
 from mxrec.optimizers.base import SparseOptimizer
 from mxrec.runtime import checks, compat
-from mxrec.table.spec import CONFIGURABLE, TableSpec
+from mxrec.specs.table import CONFIGURABLE, TableSpec
 
 _LOG = logging.getLogger("mxrec")
 

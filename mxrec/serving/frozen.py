@@ -94,10 +94,10 @@ def _chunk_rows(table: InnerTable) -> int:
 def write_shard(table: InnerTable, contents: Contents, folder: Path) -> None:
     """Leaves this rank's ids and rows in a folder, where `merge_shards` finds them."""
     contents.warn_if_never_filled("an export")
-    part, _ = shard_of(table)
-    if part != world.communicator().rank:  # A copy of rank 0's.
+    shard, _ = shard_of(table)
+    if shard != world.communicator().rank:  # A copy of rank 0's.
         return
-    ids, rows = (folder / f"{part}.{column}" for column in ("ids", "rows"))
+    ids, rows = (folder / f"{shard}.{column}" for column in ("ids", "rows"))
     with contents.snapshot() as snapshot, ids.open("wb") as of_ids, rows.open("wb") as of_rows:
         for chunk in snapshot.rows(_chunk_rows(table)):
             signals.safe_point()
@@ -108,15 +108,15 @@ def write_shard(table: InnerTable, contents: Contents, folder: Path) -> None:
 def merge_shards(table: InnerTable, folder: Path) -> Sequence[np.ndarray]:
     """The values of a `FrozenTable`'s `ids` and `rows`."""
     dim, step = table.spec.dimension, _chunk_rows(table)
-    parts = range(shard_of(table)[1])
+    shards = range(shard_of(table)[1])
 
     def chunks() -> Iterator[np.ndarray]:
-        for part in parts:
-            with (folder / f"{part}.rows").open("rb") as file:
+        for shard in shards:
+            with (folder / f"{shard}.rows").open("rb") as file:
                 while file.peek(1):
                     yield np.frombuffer(file.read(4 * dim * step), np.float32).reshape(-1, dim)
 
-    ids = np.concatenate([np.fromfile(str(folder / f"{part}.ids"), np.int64) for part in parts])
+    ids = np.concatenate([np.fromfile(str(folder / f"{shard}.ids"), np.int64) for shard in shards])
     return arrange(table, ids, chunks())
 
 

@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.backends.interface import Backend, Request, Rule, Ticket, Watch
 from mxrec.distributed.communicator import Communicator, Received
-from mxrec.specs.shard import ShardSpec
+from mxrec.specs.table import ShardSpec
 from mxrec.table.spanning import SpanningStore
 from mxrec.table.turns import Turn, Turns
 

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec.runtime import checks, compat, tensors
-from mxrec.specs.shard import FirstValues
+from mxrec.specs.table import FirstValues
 
 _LOG = logging.getLogger("mxrec")
 

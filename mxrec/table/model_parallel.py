@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.backends.interface import Groups, Request, Rule, Ticket, Watch
 from mxrec.distributed.communicator import Received
-from mxrec.specs.shard import STATS
+from mxrec.specs.table import STATS
 from mxrec.table.spanning import SpanningStore
 
 

@@ -9,9 +9,9 @@ from typing import Any, Mapping, Sequence
 import tensorflow.compat.v1 as tf
 
 from mxrec.runtime import checks, compat, state
-from mxrec.specs.shard import check_name
+from mxrec.specs.table import TableSpec, check_name
+from mxrec.table.arguments import differences, make_spec
 from mxrec.table.graphs import graph_dictionary
-from mxrec.table.spec import TableSpec, make_spec
 from mxrec.table.table import StaticEmbTable, inner_of
 
 EMBEDDING_TABLE_COLLECTION = "EMBEDDING_TABLE_COLLECTION"
@@ -120,12 +120,12 @@ def unlisted_table(spec: TableSpec) -> StaticEmbTable:
 
 def _warn_of_differences(existing: TableSpec, arguments: Mapping[str, Any]) -> None:
     old = {key: value for key, value in vars(existing).items() if key != "name"}
-    differences = existing.differences(make_spec(existing.name, {**old, **arguments}))
-    if differences:
+    differing = differences(existing, make_spec(existing.name, {**old, **arguments}))
+    if differing:
         _LOG.warning(
             "%sit exists in this graph, and keeps its own %s",
             checks.about(existing.name),
-            ", ".join(f"{key}={old[key]!r} (not {arguments[key]!r})" for key in differences),
+            ", ".join(f"{key}={old[key]!r} (not {arguments[key]!r})" for key in differing),
         )
 
 

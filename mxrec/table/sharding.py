@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mxrec.backends.interface import Backend, Store
 from mxrec.distributed.communicator import Communicator
-from mxrec.specs.shard import ShardSpec
+from mxrec.specs.table import ShardSpec
 from mxrec.table.data_parallel import DataParallel
 from mxrec.table.model_parallel import ModelParallel
 

@@ -11,7 +11,7 @@ from mxrec.backends.interface import Backend, Request, Rule, Store, Ticket
 from mxrec.distributed.communicator import Communicator, Received
 from mxrec.runtime.native import ops, shaped
 from mxrec.specs.contents import Contents
-from mxrec.specs.shard import ShardSpec
+from mxrec.specs.table import ShardSpec
 
 
 class SpanningStore(Store):

@@ -13,9 +13,9 @@ from mxrec.backends.interface import Backend, Rule, Store
 from mxrec.backends.selection import current_backend
 from mxrec.distributed import world
 from mxrec.runtime import checks, compat, state, tensors
-from mxrec.specs.shard import STATS
+from mxrec.specs.table import STATS, TableSpec
+from mxrec.table.arguments import shard_spec
 from mxrec.table.sharding import distribute
-from mxrec.table.spec import TableSpec
 
 _LOG = logging.getLogger("mxrec")
 
@@ -71,7 +71,7 @@ class StaticEmbTable:
         if not isinstance(spec, TableSpec):
             raise ValueError("tables are made by mxrec.get_embedding_table, not by their class")
         runtime = state.current()
-        shard = spec.shard(runtime.rank, runtime.size, runtime.config.seed)
+        shard = shard_spec(spec, runtime.rank, runtime.size, runtime.config.seed)
         with tf.init_scope(), tf.name_scope(f"mxrec_{spec.name}"):
             backend = current_backend()
             store = distribute(shard, spec.distribution_strategy, backend, world.communicator())

@@ -43,17 +43,17 @@ class Weights:
             and np.array_equal(self.rows, other.rows)
         )
 
-    def owned_by(self, part: int, parts: int, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    def owned_by(self, shard: int, shards: int, capacity: int) -> tuple[np.ndarray, np.ndarray]:
         """A copy of one shard's ids and rows. Every rank refuses them if any shard has no room."""
-        owners = self.ids % parts
+        owners = self.ids % shards
         most = int(np.bincount(owners, minlength=1).max())
         if most > capacity:
-            where = f" for one of {parts} ranks" if parts > 1 else ""
+            where = f" for one of {shards} ranks" if shards > 1 else ""
             raise ValueError(
                 f"{self._what} has {most} rows{where}, but there is room for {capacity}; raise "
-                f"device_vocabulary_size to at least {most * parts}"
+                f"device_vocabulary_size to at least {most * shards}"
             )
-        return self.ids[owners == part], self.rows[owners == part]
+        return self.ids[owners == shard], self.rows[owners == shard]
 
 
 def check_weights(what: str, value: Any, dim: int) -> Weights | None:

@@ -7,7 +7,7 @@ import random
 
 import mxrec
 from mxrec.runtime import state
-from mxrec.table.spec import CONFIGURABLE
+from mxrec.specs.table import CONFIGURABLE
 from tests.runtime.samples import FULL, NODE_INFO, USE_TABLE, VERSION_1, VERSION_2
 
 TOML_VALUES = [

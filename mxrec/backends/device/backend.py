@@ -13,7 +13,7 @@ from mxrec.backends.device.shard import DeviceShard
 from mxrec.backends.index import find_groups
 from mxrec.backends.interface import Backend, Groups, Request, Store
 from mxrec.runtime import scopes
-from mxrec.specs.shard import ShardSpec
+from mxrec.specs.table import ShardSpec
 
 
 class DeviceBackend(Backend):
@@ -31,11 +31,11 @@ class DeviceBackend(Backend):
     def beside_rows(self) -> ContextManager[None]:
         return self._site.scope()
 
-    def group(self, request: Request, parts: int = 1) -> Groups:
+    def group(self, request: Request, shards: int = 1) -> Groups:
         size = request.ids.shape.num_elements()
         with scopes.host():
-            groups = find_groups(request, parts)
-            if size is None or parts > 1:  # Between ranks, padding would multiply the traffic.
+            groups = find_groups(request, shards)
+            if size is None or shards > 1:  # Between ranks, padding would multiply the traffic.
                 return groups
             ids, counts = (
                 tf.reshape(tf.pad(vector, [[0, size - tf.size(vector)]]), [size])

@@ -15,7 +15,7 @@ from mxrec.backends.index_contents import IndexContents, IndexRestore, IndexSnap
 from mxrec.runtime import scopes
 from mxrec.runtime.native import core
 from mxrec.specs.contents import Chunk, Progress, Restore, Snapshot
-from mxrec.specs.shard import ShardSpec
+from mxrec.specs.table import ShardSpec
 
 _LOG = logging.getLogger("mxrec")
 _FLOATS_PER_RUN = 2**19

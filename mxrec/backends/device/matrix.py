@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.runtime import compat, scopes
 from mxrec.runtime.native import core, ops, text_input
-from mxrec.specs.shard import ShardSpec
+from mxrec.specs.table import ShardSpec
 
 # The handles of all matrices. A meta graph leaves out a collection whose key is no string.
 ROW_VARIABLES = ("mxrec", "row variables")

@@ -17,7 +17,7 @@ from mxrec.backends.interface import Request, Rule, Ticket, Watch
 from mxrec.runtime import compat, scopes, tensors
 from mxrec.runtime.native import ops, optional_input, shaped, text_input
 from mxrec.specs.contents import Contents
-from mxrec.specs.shard import STATS, ShardSpec
+from mxrec.specs.table import STATS, ShardSpec
 
 _FIXED_EXTRAS = 2
 

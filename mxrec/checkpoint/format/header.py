@@ -11,7 +11,7 @@ import numpy as np
 
 from mxrec.runtime import checks
 from mxrec.specs.contents import Progress, Snapshot
-from mxrec.specs.shard import MOST_DIM
+from mxrec.specs.table import MOST_DIM
 
 FORMAT = 1
 

@@ -9,7 +9,7 @@ from typing import Any, Collection, Mapping
 from mxrec.checkpoint.storage.folder import Folder
 from mxrec.checkpoint.storage.manifest import Manifest
 from mxrec.runtime import checks
-from mxrec.specs.shard import check_name
+from mxrec.specs.table import check_name
 
 _LOG = logging.getLogger("mxrec")
 

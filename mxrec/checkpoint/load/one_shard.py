@@ -23,23 +23,23 @@ _OF_ONE_SHARD = ("row_hand", "waiting_hand")
 
 
 def check_dimension(table: InnerTable, chain: Chain, source: str) -> None:
-    for dim in {shard.header.dim for link in chain for shard in link} - {table.spec.dimension}:
+    for dim in {each.header.dim for link in chain for each in link} - {table.spec.dimension}:
         raise ValueError(
             f"{table.about}its dimension is {table.spec.dimension}, but {source} has rows of {dim}"
         )
 
 
-def _progress(headers: Sequence[Header], part: int, parts: int) -> Progress:
+def _progress(headers: Sequence[Header], shard: int, shards: int) -> Progress:
     """A shard's own progress or, if the number of shards has changed, its share of the totals."""
     furthest = max((h.progress for h in headers), key=lambda p: p.counters.get("step", 0))
-    if len(headers) == parts:
-        own = headers[part].progress
+    if len(headers) == shards:
+        own = headers[shard].progress
         counters = {**own.counters, "step": furthest.counters.get("step", 0)}
         return dataclasses.replace(furthest, counters=counters, latest_now=own.latest_now)
     counters = {}
     for name in furthest.counters.keys() - _OF_ONE_SHARD:
         values = [header.progress.counters.get(name, 0) for header in headers]
-        share = min((sum(values) + part) // parts, MOST_COUNT)
+        share = min((sum(values) + shard) // shards, MOST_COUNT)
         counters[name] = max(values) if name in _SAME_ON_ALL_RANKS else share
     times = [h.progress.latest_now for h in headers if h.progress.latest_now is not None]
     return dataclasses.replace(furthest, counters=counters, latest_now=max(times, default=None))
@@ -62,20 +62,20 @@ class Restoration:
         self._source = source
         self.began = False
         check_dimension(self._table, chain, source)
-        part, parts = shard_of(self._table)
-        self._rows = Merged(chain, "rows", part, parts)
+        shard, shards = shard_of(self._table)
+        self._rows = Merged(chain, "rows", shard, shards)
         self.row_count = self._rows.count
         if self._rows.count > table.slice_dev_vocab_size:
-            where = f" for rank {part} of {parts}" if parts > 1 else ""
+            where = f" for rank {shard} of {shards}" if shards > 1 else ""
             raise ValueError(
                 f"{self._table.about}{source} has {self._rows.count} rows{where}, but there is "
                 f"room for {table.slice_dev_vocab_size}; raise device_vocabulary_size to at least "
-                f"{self._rows.count * parts}"
+                f"{self._rows.count * shards}"
             )
-        self._waiting = Merged(chain, "waiting", part, parts)
+        self._waiting = Merged(chain, "waiting", shard, shards)
         self._stored = NO_PROGRESS
         if chain:
-            self._stored = _progress([shard.header for shard in chain[-1]], part, parts)
+            self._stored = _progress([each.header for each in chain[-1]], shard, shards)
 
     def apply(
         self, contents: Contents, base: str = "", advance: Callable[[int], Any] = lambda _: None

@@ -14,7 +14,7 @@ from mxrec.checkpoint.storage.files import ArrayFile
 from mxrec.checkpoint.storage.manifest import Save
 from mxrec.checkpoint.storage.opening import Opened, Place
 from mxrec.runtime import checks
-from mxrec.specs.shard import check_name
+from mxrec.specs.table import check_name
 
 
 def verify_files(files: Sequence[ArrayFile], action: str, shown: bool = True) -> None:

@@ -18,7 +18,7 @@ from mxrec.checkpoint.format.arrays import ShardArrays
 from mxrec.checkpoint.format.header import FORMAT, GROUPS, Header, check_format, mapping, word
 from mxrec.checkpoint.storage import files
 from mxrec.runtime import checks
-from mxrec.specs.shard import check_name
+from mxrec.specs.table import check_name
 
 NAME = "manifest.json"
 MOST_STEP = 2**32 - 1
@@ -172,8 +172,8 @@ def _parse(folder: str, stored: dict[str, Any]) -> Manifest:
         if base is not None and base.step >= save.step:
             raise checks.refuse("a base", f"a step before {save.step}", base.step)
         shards = [
-            _shard(folder, save, number, part, shard)
-            for part, shard in enumerate(_entries("shards", entry.get("shards")))
+            _shard(folder, save, number, shard, stored)
+            for shard, stored in enumerate(_entries("shards", entry.get("shards")))
         ]
         if len({shard.header.dim for shard in shards}) > 1:
             raise ValueError(f'the shards of "{name}" differ in dimension')
@@ -181,12 +181,12 @@ def _parse(folder: str, stored: dict[str, Any]) -> Manifest:
     return Manifest(save, tables)
 
 
-def _shard(folder: str, save: Save, table: int, part: int, entry: dict[str, Any]) -> StoredShard:
+def _shard(folder: str, save: Save, table: int, shard: int, entry: dict[str, Any]) -> StoredShard:
     header = Header.from_json(entry)
     checksums = mapping("checksums", entry.get("checksums"))
     arrays = {
         name: files.ArrayFile(
-            os.path.join(folder, save.array_name(table, part, name)),
+            os.path.join(folder, save.array_name(table, shard, name)),
             layout,
             word(f"the checksum of {name}", checksums.get(name), _HEX),
         )

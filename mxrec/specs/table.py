@@ -1,0 +1,160 @@
+"""A table's options: their defaults, their checks, and the shard that they describe."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import re
+from typing import Any, Callable
+
+import numpy as np
+
+from mxrec.runtime import checks
+
+MOST_DIM = 512
+STATS = (
+    "size",
+    "capacity",
+    "bytes",
+    "lookups",
+    "hits",
+    "admitted",
+    "rejected",
+    "overflowed",
+    "evicted",
+    "nonfinite",
+)
+ON_FULL = ("default", "lru", "lfu", "error")
+DISTRIBUTIONS = ("block", "uniform", "normal", "truncated_normal", "matrix")
+_FEWEST_WAITING_IDS = 65_536
+
+
+def check_name(name: Any) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[0-9A-Za-z_.-]{1,128}", name):
+        raise checks.refuse("a table's name", "1 to 128 characters of 0-9 A-Z a-z _ . -", name)
+    return str(name)
+
+
+@dataclasses.dataclass(frozen=True)
+class FirstValues:
+    """How a new id gets its row.
+
+    A random distribution gives `center + scale * x`, where `x` depends on the seed, the table's
+    name and the id alone. `"block"` hands out the rows of `block()`, a `[k, dim]` tensor, in turn.
+    So does `"matrix"`, but for the ids from 0 to `k - 1`, which get the row of their number.
+    """
+
+    distribution: str
+    center: float = 0.0
+    scale: float = 1.0
+    seed: int = 0
+    block: Callable[[], Any] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ShardSpec:
+    """One rank's share of a table: number `shard` of `shards`. All values are checked."""
+
+    name: str
+    dim: int
+    capacity: int
+    admission_capacity: int
+    min_used_times: int
+    max_cold_secs: int
+    on_full: str
+    default_value: float
+    first_values: FirstValues
+    shard: int = 0
+    shards: int = 1
+    # The ids and rows that a new shard gets from its init op.
+    weights: tuple[np.ndarray, np.ndarray] | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def about(self) -> str:
+        return checks.about(self.name)
+
+
+class EmbDistributionStrategy(str, enum.Enum):
+    """How a table is spread over ranks: sharded by id (`MP`), or copied to each (`DP`)."""
+
+    MP = "MP"
+    DP = "DP"
+
+
+@dataclasses.dataclass(frozen=True)
+class TableSpec:
+    """The checked arguments of `get_embedding_table`."""
+
+    name: str
+    dimension: int
+    device_vocabulary_size: int
+    initializer: Any = None
+    key_dtype: Any = "int64"
+    value_dtype: Any = "float32"
+    distribution_strategy: str = "MP"
+    min_used_times: int | None = None
+    max_cold_secs: int | None = None
+    on_full: str = "default"
+    default_value: float = 0.0
+    max_norm: float | None = None
+    trainable: bool = True
+    admission_capacity: int | None = None
+    weights: Any = None  # A `table.weights.Weights`.
+
+    def shard(self, rank: int, ranks: int, first_values: FirstValues) -> ShardSpec:
+        shard, shards = (rank, ranks) if self.distribution_strategy == "MP" else (0, 1)
+        capacity = -(-self.device_vocabulary_size // shards)
+        if self.admission_capacity is None:
+            admission_capacity = max(capacity, _FEWEST_WAITING_IDS)
+        else:
+            admission_capacity = -(-self.admission_capacity // shards)
+        return ShardSpec(
+            name=self.name,
+            dim=self.dimension,
+            capacity=capacity,
+            admission_capacity=admission_capacity,
+            min_used_times=(self.min_used_times or 0) if self.trainable else 0,
+            max_cold_secs=(self.max_cold_secs or 0) if self.trainable else 0,
+            on_full=self.on_full,
+            default_value=self.default_value,
+            first_values=first_values,
+            shard=shard,
+            shards=shards,
+            weights=None
+            if self.weights is None
+            else self.weights.owned_by(shard, shards, capacity),
+        )
+
+
+_Check = Callable[[str, Any], Any]
+
+
+def _optional(check: _Check) -> _Check:
+    return lambda what, value: None if value is None else check(what, value)
+
+
+def _integer(low: int, high: int) -> _Check:
+    return lambda what, value: checks.integer(what, value, low, high)
+
+
+def _strategy(what: str, value: Any) -> str:
+    plain = value.value if isinstance(value, EmbDistributionStrategy) else value
+    return checks.choice(what, plain, [strategy.value for strategy in EmbDistributionStrategy])
+
+
+# `table.arguments` checks the rest, which takes TensorFlow.
+PLAIN_CHECKS: dict[str, _Check] = {
+    "dimension": _integer(1, MOST_DIM),
+    "device_vocabulary_size": _integer(1, 10**9),
+    "distribution_strategy": _strategy,
+    "min_used_times": _optional(_integer(0, 2**31 - 1)),
+    "max_cold_secs": _optional(_integer(0, 2**64 - 1)),
+    "on_full": lambda what, value: checks.choice(what, value, ON_FULL),
+    "default_value": checks.number,
+    "max_norm": _optional(lambda what, value: checks.number(what, value, 0, open_low=True)),
+    "trainable": checks.boolean,
+    "admission_capacity": _optional(_integer(1, 2**31 - 1)),
+}
+CONFIGURABLE = tuple(
+    field.name for field in dataclasses.fields(TableSpec) if field.name not in ("name", "weights")
+)
