@@ -10,9 +10,9 @@ import sys
 from typing import Any
 
 if sys.version_info >= (3, 11):
-    from tomllib import loads as _parse_toml
+    import tomllib
 else:
-    from toml import loads as _parse_toml
+    import tomli as tomllib
 
 _MIB = 1 << 20
 
@@ -21,11 +21,11 @@ def read_toml(path: str) -> dict[str, Any]:
     """Parses a TOML file of at most 1 MiB. Whatever goes wrong is a ValueError."""
     text = _read(path, limit_mib=1)
     try:
-        return _parse_toml(text + "\n")
+        return tomllib.loads(text + "\n")  # So that a fault in the last line has its number.
     except RecursionError:
         raise ValueError("not valid TOML: values are nested too deeply") from None
-    except Exception as error:  # The `toml` package lets IndexError and others escape.
-        raise ValueError(f"not valid TOML: {_quoted(_locate(error, text), text)}") from None
+    except ValueError as error:
+        raise ValueError(f"not valid TOML: {_quoted(str(error), text)}") from None
 
 
 def read_json(path: str, limit_mib: int) -> Any:
@@ -57,27 +57,6 @@ def _read(path: str, limit_mib: int) -> str:
     # such as GBK need not stop the job.
     text = data.decode(json.detect_encoding(data), errors="replace")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _locate(error: Exception, text: str) -> str:
-    """The parser's complaint, with a line number even where it gives none."""
-    message = str(error)
-    if re.search(r"line \d", message):
-        return message
-    lines = text.rstrip("\n").split("\n")
-    if "end of document" in message:
-        return f"{message} (line {len(lines)})"
-    # The shortest start of the file that fails in the same way ends with the culprit.
-    passes, fails = 0, len(lines)
-    while fails - passes > 1:
-        middle = (passes + fails) // 2
-        try:
-            _parse_toml("\n".join(lines[:middle]) + "\n")
-            same = False
-        except Exception as other:
-            same = str(other) == message
-        passes, fails = (passes, middle) if same else (middle, fails)
-    return f"{message} (line {fails})"
 
 
 def _quoted(message: str, text: str) -> str:

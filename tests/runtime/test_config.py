@@ -108,7 +108,7 @@ def test_what_is_ignored_gets_a_warning(init_with, caplog, content, warning):
         ("[mxrec]\nseed = 1\nthreads = = 2\nlog_level = 'INFO'", "not valid TOML.*line 3"),
         ("[mxrec]\nlog_level = \u201cINFO\u201d", r"line 2.*log_level = \\u201cINFO"),
         ("[mxrec]\nseed = 1\nseed = 2\n", "not valid TOML.*line 3"),
-        ("[mxrec]\nlog_level = '''INFO\n", r"not valid TOML.*line \d"),
+        ("[mxrec]\nlog_level = '''INFO\n", "not valid TOML: Expected .*end of document"),
         pytest.param("a = " + "[" * 2000 + "]" * 2000, "not valid TOML", id="deep"),
         pytest.param("#" * (2**20 + 1), "larger than 1 MiB", id="large"),
     ],
