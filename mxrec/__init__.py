@@ -1,48 +1,10 @@
 """Embedding tables of fixed size for TensorFlow, keyed by raw int64 ids. See docs/api.md."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING
 
-from mxrec.runtime import requirements as _requirements  # noqa: F401 (it says what to install)
-
-# isort: split
-from mxrec import distributed
-from mxrec._version import __version__
-from mxrec.checkpoint import CheckpointHook, EmbeddingTableSaver, Saver, latest_step, read_table
-from mxrec.distributed.stopping import stop_requested
-from mxrec.lifecycle import (
-    get_local_rank_size,
-    get_rank_id,
-    get_rank_size,
-    init,
-    shutdown,
-    version,
-)
-from mxrec.lookup.embeddings import LOCAL_EMBEDDING_COLLECTION, get_sparse_embedding
-from mxrec.lookup.plain import embedding_lookup
-from mxrec.lookup.pooled import embedding_lookup_sparse, safe_embedding_lookup_sparse
-from mxrec.optimizers.catalog import (
-    AdadeltaOptimizer,
-    AdagradOptimizer,
-    AdamOptimizer,
-    AdamWOptimizer,
-    FtrlOptimizer,
-    MomentumOptimizer,
-    RMSPropOptimizer,
-    RowWiseAdagradOptimizer,
-    SGDOptimizer,
-)
-from mxrec.serving import export_saved_model
-from mxrec.session import session_config
-from mxrec.specs.table import EmbDistributionStrategy
-from mxrec.table.registry import (
-    EMBEDDING_TABLE_COLLECTION,
-    INIT_HASHTABLE_COLLECTION,
-    get_embedding_table,
-    get_existing_tables,
-    get_init_hashtable_op,
-)
-from mxrec.table.table import StaticEmbTable
+from mxrec import _startup
+from mxrec._version import __version__, version
 
 __all__ = [
     "EMBEDDING_TABLE_COLLECTION",
@@ -84,9 +46,36 @@ __all__ = [
     "version",
 ]
 
+# Where the names are that need no TensorFlow. All others are in `_api`.
+_HOMES = {
+    "EmbDistributionStrategy": "mxrec.specs.table",
+    "latest_step": "mxrec.checkpoint",
+    "read_table": "mxrec.checkpoint",
+}
+_PACKAGES = ("checkpoint", "distributed", "estimator", "keras", "serving")
 
-def __getattr__(name: str) -> ModuleType:
-    """Imports `mxrec.keras` and `mxrec.estimator` at first use: not every TensorFlow has them."""
-    if name in ("keras", "estimator"):
-        return importlib.import_module(f"mxrec.{name}")
-    raise AttributeError(f"module 'mxrec' has no attribute {name!r}")
+if TYPE_CHECKING:
+    from mxrec import checkpoint as checkpoint
+    from mxrec import distributed
+    from mxrec import estimator as estimator
+    from mxrec import keras as keras
+    from mxrec import serving as serving
+    from mxrec._api import *  # noqa: F403
+    from mxrec.checkpoint import latest_step, read_table
+    from mxrec.specs.table import EmbDistributionStrategy
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports a name at its first use, since TensorFlow is slow to import and may be absent."""
+        if name in _PACKAGES:
+            return importlib.import_module(f"mxrec.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module 'mxrec' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(_HOMES.get(name, "mxrec._api")), name)
+        return globals()[name]
+
+    def __dir__() -> "list[str]":
+        return sorted({*globals(), *__all__})
+
+
+_startup.register_with_tensorflow()

@@ -77,11 +77,6 @@ def get_local_rank_size() -> int:
     return _layout().local_size
 
 
-def version() -> str:
-    """The version of mxrec, as in `mxrec.__version__`."""
-    return __version__
-
-
 def _layout() -> state.Runtime | launcher.Layout:
     return state.current() if state.is_started() else launcher.layout(os.environ)
 

@@ -4,10 +4,25 @@
 on arrays from anywhere, and the rest on arrays in folders.
 """
 
+from typing import TYPE_CHECKING
+
+import mxrec
 from mxrec.checkpoint.offline.reading import read_table
-from mxrec.checkpoint.savers.hook import CheckpointHook
-from mxrec.checkpoint.savers.table_saver import EmbeddingTableSaver
-from mxrec.checkpoint.savers.tf_saver import Saver
 from mxrec.checkpoint.storage.opening import latest_step
 
 __all__ = ["CheckpointHook", "EmbeddingTableSaver", "Saver", "latest_step", "read_table"]
+
+if TYPE_CHECKING:
+    from mxrec.checkpoint.savers.hook import CheckpointHook
+    from mxrec.checkpoint.savers.table_saver import EmbeddingTableSaver
+    from mxrec.checkpoint.savers.tf_saver import Saver
+else:
+
+    def __getattr__(name: str) -> object:
+        """The savers need TensorFlow, so they are imported at their first use."""
+        if name not in __all__:
+            raise AttributeError(f"module 'mxrec.checkpoint' has no attribute {name!r}")
+        return getattr(mxrec, name)
+
+    def __dir__() -> "list[str]":
+        return sorted({*globals(), *__all__})

@@ -1,5 +1,8 @@
 """Keras 3 layers on mxrec's tables, and what training and serving them takes. See docs/keras.md."""
 
+from mxrec.runtime import requirements as _requirements  # noqa: F401 (it says what to install)
+
+# isort: split
 from mxrec.keras import requirements  # First: the others would fail less clearly.
 
 requirements.check()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import importlib
 import importlib.util
 import os
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.runtime import checks, scopes
+from mxrec.runtime import checks, exiting, scopes
 
 
 def _load() -> tuple[Any, Any]:
@@ -41,7 +40,7 @@ ops, core = _load()
 
 # A kernel that is still running at exit must not call into a dying interpreter.
 core.log_warnings(True)
-atexit.register(core.log_warnings, False)
+exiting.last.callback(core.log_warnings, False)
 
 
 def chosen_simd_level() -> str:

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import Callable, Iterator
 
 from mxrec.checkpoint import signals
-from mxrec.runtime import state
+from mxrec.runtime import exiting, state
 
 _LOG = logging.getLogger("mxrec")
 
@@ -99,6 +99,6 @@ def _set_exit_status() -> None:
         os._exit(1)
 
 
-atexit.register(_set_exit_status)
+exiting.last.callback(_set_exit_status)
 os.register_at_fork(after_in_child=_pending.clear)
 state.before_shutdown.append(wait)
