@@ -15,11 +15,13 @@ else:
     import tomli as tomllib
 
 _MIB = 1 << 20
+# Text that was copied from a web page often has no-break or ideographic spaces, which TOML forbids.
+_STRING_OR_ODD_SPACE = re.compile(r"""("(?:\\.|[^"\\\n])*"?|'[^'\n]*')|[^\S\n\t ]""")
 
 
 def read_toml(path: str) -> dict[str, Any]:
     """Parses a TOML file of at most 1 MiB. Whatever goes wrong is a ValueError."""
-    text = _read(path, limit_mib=1)
+    text = _STRING_OR_ODD_SPACE.sub(lambda found: found[1] or " ", _read(path, limit_mib=1))
     try:
         return tomllib.loads(text + "\n")  # So that a fault in the last line has its number.
     except RecursionError:
@@ -60,7 +62,7 @@ def _read(path: str, limit_mib: int) -> str:
 
 
 def _quoted(message: str, text: str) -> str:
-    """Adds the line that `message` names, escaped, so that a look-alike space or quote shows."""
+    """Adds the line that `message` names, escaped, so that a look-alike letter or quote shows."""
     found = re.search(r"line (\d+)", message)
     lines = text.split("\n")
     if not found or not 1 <= int(found[1]) <= len(lines):

@@ -26,13 +26,19 @@ EXPECTED = Config(
         FULL.replace("\n", "\r\n").encode(),
         FULL.replace("\n", "\r").encode(),
         FULL.replace("\n", " \t\n\n  ").encode(),
+        FULL.replace("\n", "\xa0\n\u3000").replace(" = ", "\xa0=\xa0").encode(),
         FULL.replace('"warning"', '" Warning "').rstrip().encode(),
     ],
-    ids=["clean", "bom", "utf16", "utf16be", "utf32", "gbk", "crlf", "cr", "spaces", "padded"],
+    ids=["clean", "bom", "utf16", "16be", "utf32", "gbk", "crlf", "cr", "spaces", "web", "padded"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(init_with, caplog, content):
     assert init_with(content).config == EXPECTED
     assert not caplog.records
+
+
+def test_a_string_keeps_its_odd_spaces(init_with):
+    options = init_with('[mxrec.npu-options]\ndump_path = "a\\"\u3000b"\u3000').config.npu_options
+    assert options["dump_path"] == 'a"\u3000b'
 
 
 def test_the_path_may_be_a_string_outside_ascii(tmp_path):
