@@ -40,6 +40,7 @@ class Case:
 
     # The table.
     tables: int = 1  # 1, or one per field
+    together: bool = False  # the tables are looked up in one call, `embedding_lookup_many`
     room: float = 1.25  # capacity over keys
     full: bool = False  # fill the spare room with ids that no step asks for
     waiting: int = 0  # ids seen once beforehand, so counted and not admitted
@@ -49,6 +50,7 @@ class Case:
     backend: str = "native"
     threads: int = 0
     ranks: int = 1
+    profiled_cores: int = 0  # if not 0, every task is timed, for a bound on that many cores
 
     def but(self, **changes: Any) -> Case:
         return dataclasses.replace(self, **changes)

@@ -75,8 +75,18 @@ class Track:
             entrant.built.extend(entrant.remote.receive())
             self.versions.update(entrant.built[0]["versions"])
 
-    def race(self, title: str, cases: dict[str, Case], steps: int = 10, rounds: int = 15) -> None:
-        """Gives each contender one turn a round, and records its step time."""
+    def race(
+        self,
+        title: str,
+        cases: dict[str, Case],
+        steps: int = 10,
+        rounds: int = 15,
+        floor: float | None = None,
+    ) -> None:
+        """Gives each contender one turn a round, and records its step time.
+
+        `floor` is the target for mxrec's step over the floor.
+        """
         self.enter(title, cases)
         names = list(self.entrants)
         for round_ in range(2 if self.toy else rounds):
@@ -91,8 +101,8 @@ class Track:
             self.record(f"{name}: step", seconds * 1e3, " ms")
             if case.library.startswith("mxrec") and not case.click_model:
                 moved = case.ranks * case.floor_bytes(built[0]["distinct"])
-                floor = moved / statistics.median(self.copy_speed)
-                self.record(f"{name}: step over the floor", seconds / floor, "×")
+                least = moved / statistics.median(self.copy_speed)
+                self.record(f"{name}: step over the floor", seconds / least, "×", at_most=floor)
 
     def speed(self, name: str, over: str, at_least: float | None = None) -> None:
         """Records how many times more ids a second `name` handles, round by round."""

@@ -6,18 +6,28 @@ import tempfile
 
 import numpy as np
 
+from benchmarks import machine
 from benchmarks.case import Case
 from benchmarks.track import Track
 
 STOCK = "stock TensorFlow"
+_OVER_TFRA_WITH_AVX512 = 18
+_BOUND_CORES = 16
 _ADMISSION = {"min_used_times": 2, "max_cold_secs": 86_400}
 
 
 def _beside_peers(
-    track: Track, title: str, case: Case, stock: float | None = None, tfra: float | None = None
+    track: Track,
+    title: str,
+    case: Case,
+    stock: float | None = None,
+    tfra: float | None = None,
+    floor: float | None = None,
 ) -> None:
     peers = {STOCK: case.but(library="stock"), "TFRA": case.but(library="tfra")}
-    track.race(title, {"mxrec": case, **peers})
+    track.race(title, {"mxrec": case, **peers}, floor=floor)
+    if tfra and "avx512" in track.versions["mxrec"]:
+        tfra = _OVER_TFRA_WITH_AVX512
     track.speed("mxrec", STOCK, stock)
     track.speed("mxrec", "TFRA", tfra)
 
@@ -29,7 +39,7 @@ def _each_dim(track: Track, **changes: object) -> list[tuple[str, Case]]:
 def reference(track: Track) -> None:
     """A lookup and one Adam step."""
     for title, case in _each_dim(track):
-        _beside_peers(track, title, case, stock=5, tfra=10)
+        _beside_peers(track, title, case, stock=5, tfra=15, floor=4.5 if case.dim == 16 else 3)
         track.record("distinct ids in a step", track.entrants["mxrec"].built[0]["distinct"], "")
 
 
@@ -121,26 +131,36 @@ def large(track: Track) -> None:
 
 
 def threads(track: Track) -> None:
-    """Scaling with `threads`. The serial fraction is the time outside parallel regions."""
+    """Scaling with `threads`, in powers of two up to all of the machine's cores."""
+    most = max(machine.cores(), 2)
+    counts = sorted({most, *(2**power for power in range(1, most.bit_length()))})
     for title, case in _each_dim(track):
-        track.race(title, {"two threads": case.but(threads=2), "one thread": case.but(threads=1)})
-        track.speed("two threads", "one thread", 1.6)
-        for name, entrant in track.entrants.items():
-            parallel = entrant.per_step("parallel_seconds")
-            wholes = {
-                "the kernels": entrant.per_step("kernel_seconds"),
-                "the step": [np.mean(turn["seconds"]) for turn in entrant.turns],
-            }
-            for whole, seconds in wholes.items():
-                serial = 100 * (1 - parallel / seconds)
-                track.record(f"{name}: serial fraction of {whole}", serial, "%")
+        several = {f"{count} threads": case.but(threads=count) for count in counts}
+        track.race(title, {**several, "one thread": case.but(threads=1)})
+        for name, each in several.items():
+            track.speed(name, "one thread", 1.75 if each.threads == 2 else None)
+
+
+def many_cores(track: Track) -> None:
+    """A bound, not a measurement: from tasks timed on one thread, under "lru", a tenth new."""
+    changes = {"room": 2, "full": True, "new_share": 0.1, "options": {"on_full": "lru"}}
+    for title, case in _each_dim(track, threads=1, profiled_cores=_BOUND_CORES, **changes):
+        track.race(title, {"one thread": case})
+        per_step = track.entrants["one thread"].per_step
+        work = per_step("kernels")
+        serial = work - per_step("regions")
+        track.record("work in the kernels", work * 1e3, " ms")
+        track.record("serial share of that", 100 * serial / work, "%")
+        track.record("longest chain of tasks", (serial + per_step("longest_tasks")) * 1e3, " ms")
+        bound = work / (serial + per_step("least_regions"))
+        track.record(f"bound on their speed-up on {_BOUND_CORES} cores", bound, "×", at_least=12)
 
 
 def ranks(track: Track) -> None:
     """One table over MPI. Each rank has one thread and a whole batch of its own."""
     for title, case in _each_dim(track, threads=1):
         track.race(title, {"one rank": case, "two ranks": case.but(ranks=2)})
-        track.speed("two ranks", "one rank", 1.3)
+        track.speed("two ranks", "one rank", 1.55)
     uses_mpi = track.entrants["one rank"].built[0]["uses_mpi"]
     track.record("one rank: MPI libraries loaded", uses_mpi, "", at_most=0)
     case = _for_memory(track).but(threads=1, room=1.25)
@@ -243,6 +263,7 @@ WORKLOADS = {
     workload.__name__.replace("_", "-"): workload
     for workload in (
         *(reference, uniform, wide, adagrad, pooled, read_only, new_ids, small_batch, criteo),
-        *(admission, full, tables, large, threads, ranks, device, keras, memory, checkpoint),
+        *(admission, full, tables, large, threads, many_cores, ranks, device, keras),
+        *(memory, checkpoint),
     )
 }

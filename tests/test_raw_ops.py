@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
+from mxrec.backends.index import create_inputs
 from mxrec.runtime.native import ops
+from mxrec.specs.table import ON_FULL, FirstValues, ShardSpec
 from tests.driver import run_fails
 
 OPS = sorted(
@@ -53,13 +55,14 @@ def text(string):
     return np.frombuffer(string.encode(), np.uint8)
 
 
-def settings(holds_rows):
-    return {
-        "table_name": text("raw"),
-        "integers": np.int64([DIM, CAPACITY, 4, 0, 10, 1, 0, 0, 0, 1, holds_rows]),
-        "floats": np.float32([0, 0, 1]),
-        "block": np.float32([1, 2]),
-    }
+SPEC = ShardSpec("raw", DIM, CAPACITY, 4, 0, 10, "lru", 0.0, FirstValues("block"))
+OPTIONS = create_inputs(SPEC, "host")[0]
+
+
+def settings(store):
+    options, integers, floats = create_inputs(SPEC, store)
+    block = np.float32([1, 2])
+    return {"options": text(options), "integers": integers, "floats": floats, "block": block}
 
 
 class Rig:
@@ -69,11 +72,9 @@ class Rig:
         self.sess = tf.Session(graph=tf.Graph())
         self._built = {}
         with self.sess.graph.as_default():
-            self.native = self._keep(ops.mxrec_create(**settings(True)))
-            self.other = self._keep(ops.mxrec_create(**settings(True)))
-            self.bare = self._keep(ops.mxrec_create(**settings(False)))
-            self.device = self._keep(ops.mxrec_create(**settings(False)))
-            self._keep(ops.mxrec_device_create(self.device))
+            self.native = self._keep(ops.mxrec_create(**settings("host")))
+            self.other = self._keep(ops.mxrec_create(**settings("host")))
+            self.device = self._keep(ops.mxrec_create(**settings("device")))
 
     def _keep(self, handle):
         variable = tf.Variable(np.int64(0), use_resource=True)
@@ -113,7 +114,7 @@ class Rig:
             inputs = {"receipts": self.call("device_plan_upsert").receipts}
         else:
             inputs = {
-                "create": settings(True),
+                "create": settings("host"),
                 "lookup": dict(BATCH, splits=SPLITS, **MOMENT),
                 "read": dict(BATCH, splits=SPLITS),
                 "upsert": {"ids": IDS, "rows": np.ones((4, DIM), np.float32)},
@@ -128,7 +129,6 @@ class Rig:
                 "expand": EXPANSION,
                 "expand_rows_gradient": dict(EXPANSION, gradient=GRADIENT),
                 "expand_weights_gradient": dict(EXPANSION, gradient=GRADIENT),
-                "device_create": {"handle": self.bare},
                 "device_reserve": {"what": text("x"), "shape": IDS, "host_bytes": np.int64(64)},
                 "device_bags": {"splits": SPLITS, "positions": np.int64(4)},
                 "device_lookup": dict(BATCH, **padded, **MOMENT),
@@ -213,17 +213,31 @@ def test_a_native_op_refuses_a_device_table(rig, name):
         rig.call(name, handle=rig.device)
 
 
-def test_a_table_gets_device_rows_only_once_and_only_if_it_has_none(rig):
-    for handle, cause in ((rig.native, "its rows are on the host"), (rig.device, "has an owner")):
-        with run_fails(tf.errors.InvalidArgumentError, cause):
-            rig.call("device_create", handle=handle)
-    assert rig.call("device_stats")[1] == CAPACITY
+def test_a_device_op_refuses_a_native_table(rig):
+    with run_fails(tf.errors.FailedPreconditionError, "back end"):
+        rig.call("device_lookup", handle=rig.native)
+
+
+@pytest.mark.parametrize("policy", ON_FULL)
+def test_options_are_known_by_name_in_any_order(rig, policy):
+    lines = OPTIONS.replace("=lru", f"={policy}").split("\n")[::-1]
+    inputs = {**settings("host"), "options": text("\n".join(lines))}
+    inputs.update(integers=inputs["integers"][::-1], floats=inputs["floats"][::-1])
+    with rig.sess.graph.as_default():
+        handle = rig._keep(ops.mxrec_create(**inputs))
+    assert rig.call("stats", handle=handle)[1] == CAPACITY
+    rows = rig.call("lookup", handle=handle, counts=[], splits=[]).rows
+    np.testing.assert_array_equal(rows, [[1, 2]] * len(IDS))
 
 
 @pytest.mark.parametrize(
     "name, key, value, message",
     [
-        ("create", "integers", [DIM, CAPACITY], "settings"),
+        ("create", "integers", [DIM, CAPACITY], "admission_capacity has no value"),
+        ("create", "options", text(OPTIONS + "\ncolor=red"), "no table option color"),
+        ("create", "options", text(OPTIONS + "\nname=again"), "name comes twice"),
+        ("create", "options", text(OPTIONS.replace("dim:", "width:")), "dim is missing"),
+        ("create", "options", text(OPTIONS.replace("=lru", "=guess")), "no policy"),
         ("create", "block", [1, 2, 3], "initializer"),
         ("lookup", "counts", [1, 1], "counts"),
         ("lookup", "counts", [1, -1, 1, 1], "counts"),

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 import toml
 
@@ -90,10 +91,13 @@ class MxrecSession(SessionContender):
             for chunk in inputs.chunks(case.capacity, case.capacity + case.waiting):
                 self.session.run(count, {ids: inputs.ids_of(chunk)})
 
+    def step(self, prepared: dict[tf.Tensor, np.ndarray]) -> np.ndarray:
+        core.profile_for(self.case.profiled_cores)
+        return super().step(prepared)
+
     def counters(self) -> dict[str, float]:
         admitted = int(sum(self.session.run(self._admitted)))
-        kernel, parallel = core.pool_seconds()
-        return {"admitted": admitted, "kernel_seconds": kernel, "parallel_seconds": parallel}
+        return {"admitted": admitted, **core.profile_totals()}
 
     def versions(self) -> dict[str, str]:
         return {"mxrec": f"{mxrec.__version__} ({core.simd_level()})", "TensorFlow": tf.__version__}

@@ -10,7 +10,7 @@
 namespace mxrec {
 namespace {
 
-constexpr int64_t kReceiptInts = sizeof(Receipt) / sizeof(int32_t);
+constexpr int64_t kPendingInts = sizeof(PendingWrite) / sizeof(int32_t);
 
 // The first three outputs. If `padded`, their shapes depend on the number of rows alone; the
 // padding of the extras is left as it is, since no place points there.
@@ -25,20 +25,18 @@ void VectorOutput(Context& context, int index, Span<const int32_t> values) {
   std::copy(values.begin(), values.end(), context.Output<int32_t>(index, {values.size}));
 }
 
-void ReceiptsOutput(Context& context, int index, Span<const Receipt> receipts) {
+void PendingOutput(Context& context, int index, Span<const PendingWrite> receipts) {
   VectorOutput(context, index,
-               {reinterpret_cast<const int32_t*>(receipts.data), receipts.size * kReceiptInts});
+               {reinterpret_cast<const int32_t*>(receipts.data), receipts.size * kPendingInts});
 }
 
-Span<const Receipt> ReceiptsInput(Context& context, int index) {
+Span<const PendingWrite> PendingInput(Context& context, int index) {
   const Span<const int32_t> ints = context.Input<int32_t>(index);
-  return {reinterpret_cast<const Receipt*>(ints.data), ints.size / kReceiptInts};
+  return {reinterpret_cast<const PendingWrite*>(ints.data), ints.size / kPendingInts};
 }
 
-void Create(Context& context) {
-  const std::shared_ptr<Shard> shard = FindShard(HandleInput(context));
-  AboutTable(shard->options().name,
-             [&] { OwningHandleOutput(context, std::make_shared<DeviceShard>(shard)); });
+void PassHandleOn(Context& context, DeviceShard& shard) {
+  *context.Output<int64_t>(0, {}) = shard.serial();
 }
 
 // Passes a matrix's shape on, if the host has the bytes that it will take there.
@@ -57,19 +55,19 @@ void FindBags(Context& context) {
 
 void Lookup(Context& context, DeviceShard& shard) {
   const Batch batch = BatchInput(context, 1);
-  shard.Lookup(batch, MomentInput(context, 5),
-               context.Output<int32_t>(3, {Ticket::Ints(batch.ids.size)}),
-               LocatedOutputs(context, shard, context.Scalar<int64_t>(4, "padded")));
+  shard.PlanLookup(batch, MomentInput(context, 5),
+                   context.Output<int32_t>(3, {Ticket::Ints(batch.ids.size)}),
+                   LocatedOutputs(context, shard, context.Scalar<int64_t>(4, "padded")));
 }
 
 void Read(Context& context, DeviceShard& shard) {
-  shard.Read(BatchInput(context, 1),
-             LocatedOutputs(context, shard, context.Scalar<int64_t>(4, "padded")));
+  shard.PlanRead(BatchInput(context, 1),
+                 LocatedOutputs(context, shard, context.Scalar<int64_t>(4, "padded")));
 }
 
 void Export(Context& context, DeviceShard& shard) {
-  shard.Export([&](int64_t size) { return context.Output<int64_t>(3, {size}); },
-               LocatedOutputs(context, shard, false));
+  shard.PlanExport([&](int64_t size) { return context.Output<int64_t>(3, {size}); },
+                   LocatedOutputs(context, shard, false));
 }
 
 void PlanUpdate(Context& context, DeviceShard& shard) {
@@ -91,26 +89,27 @@ void PlanUpdate(Context& context, DeviceShard& shard) {
       context.Output<int32_t>(3, {positions}), LocatedOutputs(context, shard, padded));
   VectorOutput(context, 4, plan.state_slots);
   VectorOutput(context, 5, plan.targets);
-  ReceiptsOutput(context, 6, plan.receipts);
+  PendingOutput(context, 6, plan.pending);
   *context.Output<float>(7, {}) = static_cast<float>(plan.step);
 }
 
 void ConfirmUpdate(Context& context, DeviceShard& shard) {
-  shard.ConfirmUpdate(ReceiptsInput(context, 1), context.Input<int32_t>(2),
+  shard.ConfirmUpdate(PendingInput(context, 1), context.Input<int32_t>(2),
                       context.Input<int32_t>(3));
 }
 
 void PlanUpsert(Context& context, DeviceShard& shard) {
   const Span<const int64_t> ids = context.Input<int64_t>(1);
-  ReceiptsOutput(context, 1, shard.PlanUpsert(ids, context.Output<int32_t>(0, {ids.size})));
+  PendingOutput(context, 1, shard.PlanUpsert(ids, context.Output<int32_t>(0, {ids.size})));
 }
 
 template <Origin kOrigin>
 void ConfirmUpsert(Context& context, DeviceShard& shard) {
-  shard.ConfirmUpsert(ReceiptsInput(context, 1), kOrigin);
+  shard.ConfirmUpsert(PendingInput(context, 1), kOrigin);
 }
 
-constexpr const char* kReceipts = "receipts: int32";
+// Stored graphs may know the pending writes by this name.
+constexpr const char* kPending = "receipts: int32";
 
 std::vector<const char*> LocatedAnd(std::vector<const char*> outputs) {
   outputs.insert(outputs.begin(), {"slots: int32", "places: int32", "extras: float"});
@@ -118,7 +117,6 @@ std::vector<const char*> LocatedAnd(std::vector<const char*> outputs) {
 }
 
 [[maybe_unused]] const bool kRegistered[] = {
-    RegisterOp({"MxrecDeviceCreate", {kHandle}, {"owner: int64"}}, Kernel<Create>),
     RegisterOp({"MxrecDeviceReserve",
                 {"what: uint8", "shape: int64", "host_bytes: int64"},
                 {"granted: int64"}},
@@ -140,21 +138,22 @@ std::vector<const char*> LocatedAnd(std::vector<const char*> outputs) {
     RegisterOp({"MxrecDevicePlanUpdate",
                 {kHandle, "rule: uint8", "first_state: float", "hyper: float", "padded: int64",
                  "tickets: N * int32"},
-                LocatedAnd({"members: int32", "state_slots: int32", "targets: int32", kReceipts,
+                LocatedAnd({"members: int32", "state_slots: int32", "targets: int32", kPending,
                             "step: float"}),
                 {"N: int >= 1"}},
                Kernel<Collective<OnShard<PlanUpdate>>>),
     RegisterOp(
-        {"MxrecDeviceConfirmUpdate", {kHandle, kReceipts, "targets: int32", "written: int32"}, {}},
+        {"MxrecDeviceConfirmUpdate", {kHandle, kPending, "targets: int32", "written: int32"}, {}},
         Kernel<Collective<OnShard<ConfirmUpdate>>>),
-    RegisterOp({"MxrecDevicePlanUpsert", {kHandle, "ids: int64"}, {"targets: int32", kReceipts}},
+    RegisterOp({"MxrecDevicePlanUpsert", {kHandle, "ids: int64"}, {"targets: int32", kPending}},
                Kernel<OnShard<PlanUpsert>>),
-    RegisterOp({"MxrecDeviceConfirmUpsert", {kHandle, kReceipts}, {}},
+    RegisterOp({"MxrecDeviceConfirmUpsert", {kHandle, kPending}, {}},
                Kernel<OnShard<ConfirmUpsert<Origin::kUser>>>),
-    RegisterOp({"MxrecDeviceConfirmWeights", {kHandle, kReceipts}, {}},
+    RegisterOp({"MxrecDeviceConfirmWeights", {kHandle, kPending}, {}},
                Kernel<OnShard<ConfirmUpsert<Origin::kWeights>>>),
-    RegisterOp({"MxrecDeviceStats", {kHandle}, {"stats: int64"}},
-               Kernel<OnShard<GetStats<DeviceShard>>>),
+    // Meta graphs of earlier releases have these two, and could not be imported without them.
+    RegisterOp({"MxrecDeviceCreate", {kHandle}, {"owner: int64"}}, Kernel<OnShard<PassHandleOn>>),
+    RegisterOp({"MxrecDeviceStats", {kHandle}, {"stats: int64"}}, Kernel<OnShard<GetStats>>),
 };
 
 }  // namespace

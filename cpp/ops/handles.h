@@ -18,15 +18,14 @@ inline int64_t HandleInput(Context& context) {
 
 // Registers a shard, and outputs a handle whose tensor owns it: when the variable that holds that
 // goes, so does the shard.
-template <class T>
-void OwningHandleOutput(Context& context, const std::shared_ptr<T>& shard) {
+inline void OwningHandleOutput(Context& context, const std::shared_ptr<Shard>& shard) {
   struct alignas(kCacheLine) Handle {  // TensorFlow would copy, and free, a buffer aligned less.
     int64_t value = 0;
   };
   auto handle = std::make_unique<Handle>();
-  handle->value = Registry<T>::Add(shard);
+  handle->value = Registry<Shard>::Add(shard);
   const auto drop = [](void* data, size_t, void*) {
-    Registry<T>::Drop(std::unique_ptr<Handle>(static_cast<Handle*>(data))->value);
+    Registry<Shard>::Drop(std::unique_ptr<Handle>(static_cast<Handle*>(data))->value);
   };
   context.SetOutput(0, Tensor(Tf().TF_NewTensor(TF_INT64, nullptr, 0, handle.release(),
                                                 sizeof(int64_t), drop, nullptr)));
@@ -45,8 +44,7 @@ void OnShard(Context& context) {
   RunOnShard(context, Body);
 }
 
-template <class T>
-void GetStats(Context& context, T& shard) {
+inline void GetStats(Context& context, Shard& shard) {
   const Stats stats = shard.GetStats();
   std::copy(stats.begin(), stats.end(), context.Output<int64_t>(0, {int64_t{stats.size()}}));
 }

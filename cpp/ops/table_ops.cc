@@ -2,47 +2,22 @@
 #include <algorithm>
 #include <memory>
 
-#include "core/base/hash.h"
+#include "core/table/device_shard.h"
 #include "ops/collective.h"
 #include "ops/handles.h"
 #include "ops/inputs.h"
+#include "ops/options.h"
 
 namespace mxrec {
 namespace {
 
-// The last of DISTRIBUTIONS in mxrec/backends/interface.py: a block whose rows go by id.
-constexpr int64_t kMatrix = int64_t(Distribution::kTruncatedNormal) + 1;
-
-ShardOptions OptionsInput(Context& context) {
-  const Span<const int64_t> ints = context.Input<int64_t>(1);
-  const Span<const float> floats = context.Input<float>(2);
-  const Span<const float> block = context.Input<float>(3);
-  Require(ints.size == 11 && floats.size == 3, "a table has 11 integer and 3 float settings");
-  Require(ints[5] >= 0 && ints[5] <= int64_t(OnFull::kError) && ints[6] >= 0 && ints[6] <= kMatrix,
-          "there is no policy ", ints[5], " with distribution ", ints[6]);
-  ShardOptions options;
-  options.name = context.String(0);
-  Require(std::all_of(options.name.begin(), options.name.end(),
-                      [](char c) { return c > ' ' && c <= '~'; }),
-          "a table's name must be printable ASCII");
-  options.dim = ints[0];
-  options.default_value = floats[0];
-  options.index = {ints[1], ints[2], ints[3], uint64_t(ints[4]), OnFull(ints[5])};
-  const bool by_id = ints[6] == kMatrix;
-  options.first_values = {{by_id ? Distribution::kBlock : Distribution(ints[6]), floats[1],
-                           floats[2], MixText(ints[7], options.name)},
-                          {block.begin(), block.end()},
-                          ints[8],
-                          ints[9],
-                          by_id};
-  options.holds_rows = ints[10] != 0;
-  return options;
-}
-
 void Create(Context& context) {
-  ShardOptions options = OptionsInput(context);
-  AboutTable(std::string(options.name),
-             [&] { OwningHandleOutput(context, std::make_shared<Shard>(std::move(options))); });
+  CreateInputs inputs = ReadCreateInputs(context);
+  AboutTable(std::string(inputs.options.name), [&] {
+    OwningHandleOutput(context, inputs.on_device
+                                    ? std::make_shared<DeviceShard>(std::move(inputs.options))
+                                    : std::make_shared<Shard>(std::move(inputs.options)));
+  });
 }
 
 void Lookup(Context& context, Shard& shard) {
@@ -120,7 +95,7 @@ void Clock(Context& context, Shard& shard) { *context.Output<int64_t>(0, {}) = s
 
 [[maybe_unused]] const bool kRegistered[] = {
     RegisterOp({"MxrecCreate",
-                {"table_name: uint8", "integers: int64", "floats: float", "block: float"},
+                {"options: uint8", "integers: int64", "floats: float", "block: float"},
                 {kHandle}},
                Kernel<Create>),
     RegisterOp({"MxrecLookup",
@@ -156,7 +131,7 @@ void Clock(Context& context, Shard& shard) { *context.Output<int64_t>(0, {}) = s
     RegisterOp({"MxrecEvict", {kHandle, "now: int64"}, {"evicted: int64"}}, Kernel<OnShard<Evict>>),
     RegisterOp({"MxrecStep", {kHandle}, {"step: int64"}}, Kernel<OnShard<Step>>),
     RegisterOp({"MxrecClock", {kHandle}, {"now: int64"}}, Kernel<OnShard<Clock>>),
-    RegisterOp({"MxrecStats", {kHandle}, {"stats: int64"}}, Kernel<OnShard<GetStats<Shard>>>),
+    RegisterOp({"MxrecStats", {kHandle}, {"stats: int64"}}, Kernel<OnShard<GetStats>>),
 };
 
 }  // namespace

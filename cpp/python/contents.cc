@@ -63,9 +63,9 @@ py::tuple ReadRows(const Snapshot& snapshot, int64_t cursor, int64_t most) {
   py::dict chunk;
   const ColumnsOut columns = PutColumns(chunk, size, true);
   Unlocked(snapshot, [&] { snapshot.ReadRecords(slots, columns); });
-  if (snapshot.options().holds_rows) {
+  if (snapshot.has_host_rows()) {
     float* values = Put<float>(chunk, "values", {size, snapshot.options().dim});
-    float* state = Put<float>(chunk, "state", {size, snapshot.shard().rows().layout().width()});
+    float* state = Put<float>(chunk, "state", {size, snapshot.layout().width()});
     Unlocked(snapshot, [&] { snapshot.ReadRows(slots, values, state); });
   } else {
     std::copy(slots.begin(), slots.end(), Put<int32_t>(chunk, "slots", {size}));
@@ -96,12 +96,11 @@ Column<int64_t> Slice(Span<const int64_t> ids, int64_t from, int64_t most) {
 }
 
 py::tuple Progress(const Snapshot& snapshot) {
-  Shard& shard = snapshot.shard();
-  const Counters& counters = shard.index().counters();
+  const Counters& counters = snapshot.counters();
 #define MXREC_NAME(name) {#name, counters.name},
   const NamedCounters named = {MXREC_COUNTERS(MXREC_NAME)};
 #undef MXREC_NAME
-  const StateLayout layout = shard.options().holds_rows ? shard.rows().layout() : StateLayout{};
+  const StateLayout& layout = snapshot.layout();
   return py::make_tuple(named, counters.latest_now, layout.rule, py::tuple(py::cast(layout.first)));
 }
 
@@ -126,9 +125,9 @@ Column<int32_t> PutRows(Restore& restore, const py::dict& chunk) {
   const ColumnsIn columns = GetColumns(chunk, size, true);
   const std::vector<int32_t> slots =
       Unlocked(restore, [&] { return restore.PutRecords(size, columns); });
-  if (restore.options().holds_rows) {
+  if (restore.has_host_rows()) {
     const float* values = Get<float>(chunk, "values", size * restore.options().dim);
-    const float* state = Get<float>(chunk, "state", size * restore.shard().rows().layout().width());
+    const float* state = Get<float>(chunk, "state", size * restore.layout().width());
     Unlocked(restore, [&] { restore.PutRows(slots, values, state); });
   }
   return Column<int32_t>(size, slots.data());
@@ -142,15 +141,15 @@ void PutWaiting(Restore& restore, const py::dict& chunk) {
 
 void Bind(py::module_& module) {
   module.def("clock", [](int64_t handle) { return FindShard(handle)->Clock(); }, Released());
-  module.def("base", [](int64_t handle) { return Base(*FindShard(handle)); }, Released());
+  module.def("base", [](int64_t handle) { return FindShard(handle)->Base(); }, Released());
   module.def(
-      "is_just_loaded", [](int64_t handle) { return IsJustLoaded(*FindShard(handle)); },
+      "is_just_loaded", [](int64_t handle) { return FindShard(handle)->IsJustLoaded(); },
       Released());
   module.def(
-      "is_interrupted", [](int64_t handle) { return IsInterrupted(*FindShard(handle)); },
+      "is_interrupted", [](int64_t handle) { return FindShard(handle)->IsInterrupted(); },
       Released());
   module.def(
-      "mark_interrupted", [](int64_t handle) { MarkInterrupted(*FindShard(handle)); }, Released());
+      "mark_interrupted", [](int64_t handle) { FindShard(handle)->MarkInterrupted(); }, Released());
   module.def("require_memory", [](int64_t bytes) { RequireMemory(bytes, "a copy"); });
   module.def("stats", [](int64_t handle) { return FindShard(handle)->GetStats(); }, Released());
   module.def(
@@ -164,7 +163,7 @@ void Bind(py::module_& module) {
       }))
       .def("incremental", &Snapshot::incremental)
       .def("progress", Progress)
-      .def("size", [](const Snapshot& self) { return self.shard().index().rows().size(); })
+      .def("size", &Snapshot::size)
       .def("row_count", &Snapshot::row_count)
       .def("waiting_count", &Snapshot::waiting_count)
       .def("removed_counts",

@@ -2,9 +2,11 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <map>
 #include <vector>
 
 #include "core/base/error.h"
+#include "core/base/limits.h"
 #include "core/base/memory.h"
 #include "core/base/threads.h"
 #include "core/base/warnings.h"
@@ -79,9 +81,14 @@ PYBIND11_MODULE(_core, module) {
   module.def(
       "keep_weights", [](int64_t handle) { return FindShard(handle)->KeepWeights(); },
       py::call_guard<py::gil_scoped_release>());
-  module.def("pool_seconds", [] {
-    const PoolSeconds seconds = MeasuredSeconds();
-    return std::pair(seconds.in_kernels, seconds.in_parallel_regions);
+  module.def("cpu_quota", CpuQuota);
+  module.def("profile_for", ProfileFor);
+  module.def("profile_totals", [] {
+    const Profile totals = ProfileTotals();
+    return std::map<std::string, double>{{"kernels", totals.kernels},
+                                         {"regions", totals.regions},
+                                         {"longest_tasks", totals.longest_tasks},
+                                         {"least_regions", totals.least_regions}};
   });
   module.def(
       "log_warnings", [](bool on) { SetWarningSink(on ? LogWarning : nullptr); },

@@ -23,7 +23,7 @@ void Step(Shard& shard, const std::vector<int64_t>& ids, const StateLayout& layo
 }
 
 TEST_CASE("rows that were set aside stay as they were, whatever is written beside the reader") {
-  SetThreads(4);
+  SetThreads(16);
   SetWarningSink([](const std::string&) {});
   ShardOptions options;
   options.name = "test";

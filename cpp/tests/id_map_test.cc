@@ -5,6 +5,7 @@
 #include <map>
 #include <random>
 #include <set>
+#include <utility>
 
 #include "core/index/waiting.h"
 
@@ -31,6 +32,41 @@ TEST_CASE("a map agrees with std::map through random inserts, erasures and clear
       }
       REQUIRE_EQ(map.size(), oracle.size());
     }
+  }
+}
+
+TEST_CASE("stripes insert and erase at once, whichever lists their ids are in") {
+  SetThreads(16);
+  for (const int64_t stripes : {1, 16, 2000}) {  // The last has more stripes than buckets.
+    std::mt19937_64 random(stripes);
+    WaitingMap map(4000);
+    std::map<int64_t, int32_t> oracle;
+    const auto stripe_of = [&](int64_t id) { return id % 16 ? Scale(Mix(id), stripes) : 0; };
+    for (int turn = 0; turn < 6; ++turn) {
+      Stripes<WaitingRecord> added(stripes);
+      for (int64_t room = map.room(); room > 0; --room) {
+        const int64_t id = random();
+        added[stripe_of(id)].push_back(WaitingRecord::Of(id, 1, 0));
+        oracle[id] = kAbsent;
+      }
+      map.InsertAll(added,
+                    [&](int64_t s, int64_t i, int32_t slot) { oracle.at(added[s][i].id) = slot; });
+      Stripes<int32_t> erased(stripes);
+      std::set<int32_t> slots;
+      for (auto& [id, slot] : oracle) {
+        if (slot == kAbsent) continue;
+        slots.insert(slot);
+        if (random() % 2) erased[stripe_of(id)].push_back(std::exchange(slot, kAbsent));
+      }
+      REQUIRE_EQ(slots.size(), 4000);
+      map.EraseAll(map.all_buckets(), erased);
+      int wrong = 0;
+      for (const auto& [id, slot] : oracle) wrong += map.Find(id) != slot;
+      REQUIRE_EQ(wrong, 0);
+    }
+    for (const auto& [id, slot] : oracle) map.Remove({&id, 1});
+    CHECK_EQ(map.size(), 0);
+    CHECK_EQ(map.MeanProbes(), 1);  // Every overflow count has been taken back.
   }
 }
 

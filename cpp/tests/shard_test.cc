@@ -7,7 +7,9 @@
 #include <atomic>
 #include <cmath>
 #include <map>
+#include <numeric>
 #include <random>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -25,7 +27,7 @@ using Contents = std::map<int64_t, float>;
 
 // Rows start at zero, and a step takes 1 from each column for each occurrence: exact in floats.
 ShardOptions Options(const IndexOptions& index) {
-  SetThreads(4);
+  SetThreads(16);
   SetWarningSink([](const std::string&) {});
   ShardOptions options;
   options.name = "test";
@@ -82,8 +84,10 @@ void Follow(const Snapshot& snapshot, Contents& copy) {
   const std::vector<int32_t> slots = snapshot.NextRows(cursor, INT32_MAX);
   std::vector<float> rows(slots.size() * kDim);
   snapshot.ReadRows(slots, rows.data(), rows.data());
-  for (size_t i = 0; i < slots.size(); ++i)
-    copy[snapshot.shard().index().rows()[slots[i]].id] = rows[i * kDim];
+  Ids ids(slots.size()), unused(slots.size());
+  std::vector<uint32_t> counts(slots.size());
+  snapshot.ReadRecords(slots, {ids.data(), counts.data(), unused.data(), unused.data()});
+  for (size_t i = 0; i < slots.size(); ++i) copy[ids[i]] = rows[i * kDim];
 }
 
 TEST_CASE("plain, pooled and repeated lookups train as a map of counts does") {
@@ -113,9 +117,10 @@ TEST_CASE("plain, pooled and repeated lookups train as a map of counts does") {
 }
 
 TEST_CASE("replacement and forgetting do not depend on the number of threads") {
-  for (const OnFull policy : {OnFull::kDefault, OnFull::kLru, OnFull::kLfu}) {
+  for (const Policy& policy : kPolicies) {
+    if (policy.refuses) continue;
     std::vector<Contents> results;
-    for (const int threads : {1, 3}) {
+    for (const int threads : {1, 16}) {
       Shard shard(Options({3000, 1000, 2, 0, policy}));
       SetThreads(threads);
       std::mt19937_64 random(2);
@@ -135,6 +140,141 @@ TEST_CASE("an update skips an id that lost its row since, even if it has the sam
   const Lookup again(shard, {7});
   Step(shard, {stale.gradient()});
   CHECK(Export(shard) == Contents{{7, 0}, {8, -1}});
+}
+
+Ids Range(int64_t first, int64_t size) {
+  Ids ids(size);
+  std::iota(ids.begin(), ids.end(), first);
+  return ids;
+}
+
+struct Planned {
+  Planned(Shard& shard, Ids batch, Pinning pinning, int64_t now = 0)
+      : ids(std::move(batch)), ticket(Ticket::Ints(ids.size())), plan(shard, {ids}, ticket.data()) {
+    shard.Resolve(plan, {now, {}}, pinning);
+  }
+
+  Ids ids;
+  std::vector<int32_t> ticket;
+  Plan plan;
+};
+
+int64_t Held(Shard& shard, const Ids& ids) {
+  const Contents contents = Export(shard);
+  return std::count_if(ids.begin(), ids.end(), [&](int64_t id) { return contents.count(id); });
+}
+
+TEST_CASE("a plan gives its slots, its fresh ids and the victims whose slots they took") {
+  Shard shard(Options({2 * kBatch, 0, 0, 0, FindPolicy("lru")}));
+  const Planned first(shard, Range(0, 2 * kBatch), Pinning::kNone);
+  std::vector<int32_t> old_slots(2 * kBatch), slots(kBatch);
+  first.plan.Slots(0, 2 * kBatch, old_slots.data());
+
+  const Planned second(shard, Range(2 * kBatch - 500, kBatch), Pinning::kNone);
+  second.plan.Slots(0, kBatch, slots.data());
+  const Turnover& turnover = second.plan.turnover();
+  const Ids fresh = Range(2 * kBatch, kBatch - 500);
+  CHECK(std::multiset(turnover.ids.begin(), turnover.ids.end()) ==
+        std::multiset(fresh.begin(), fresh.end()));
+  REQUIRE_EQ(turnover.victim_ids.size(), fresh.size());
+  CHECK_EQ(Held(shard, turnover.victim_ids), 0);
+  CHECK_EQ(Held(shard, second.ids), kBatch);
+  CHECK(std::set(turnover.slots.begin(), turnover.slots.end()) ==
+        std::set(turnover.victim_slots.begin(), turnover.victim_slots.end()));
+  int wrong = 0;
+  for (size_t i = 0; i < fresh.size(); ++i) {
+    wrong += turnover.victim_slots[i] != old_slots[turnover.victim_ids[i]];
+    wrong += turnover.slots[i] != slots[turnover.ids[i] - second.ids[0]];
+  }
+  CHECK_EQ(wrong, 0);
+}
+
+TEST_CASE("pinned rows are neither replaced nor evicted until every plan has let go") {
+  Shard shard(Options({kBatch + 100, 0, 0, 5, FindPolicy("lru")}));
+  Planned all(shard, Range(0, kBatch), Pinning::kPin);
+  {
+    const Planned some(shard, Range(0, 50), Pinning::kPin);
+    for (int turn = 1; turn <= 2; ++turn) {
+      Ids flood = Range(turn * 100000, 1000);
+      Append(flood, Range(40, 20));  // A pinned row that is read is no more of a candidate.
+      CHECK_EQ(Planned(shard, flood, Pinning::kNone).plan.turnover().overflowed, 900);
+    }
+    CHECK_EQ(shard.Evict(100), 100);
+    CHECK_EQ(Held(shard, all.ids), kBatch);
+    all.plan.Unpin();
+    all.plan.Unpin();
+    CHECK_EQ(shard.Evict(100), kBatch - 50);
+    CHECK_EQ(Held(shard, some.ids), 50);
+  }
+  Lookup(shard, Range(-2 * kBatch, kBatch + 100));
+  CHECK_EQ(Held(shard, all.ids), 0);
+}
+
+TEST_CASE("removing or clearing a pinned row drops its pins, and not those of its slot's next id") {
+  for (const bool clear : {false, true}) {
+    Shard shard(Options({1, 0, 0, 5}));
+    Planned old(shard, {7}, Pinning::kPin);
+    clear ? shard.Clear() : shard.Remove(Ids{7, 7});
+    Planned next(shard, {8}, Pinning::kPin);
+    old.plan.Unpin();
+    CHECK_EQ(shard.Evict(100), 0);
+    next.plan.Unpin();
+    CHECK_EQ(shard.Evict(100), 1);
+  }
+}
+
+TEST_CASE("a plan that ran ahead reads the rows as they are by then, and trains them") {
+  ShardOptions options = Options({3});
+  options.default_value = 100;
+  Shard shard(options);
+  Planned ahead(shard, {1, 2, 3, 1}, Pinning::kPin);
+  Step(shard, {Lookup(shard, {1}).gradient()});
+  shard.Remove(Ids{3});
+  Lookup(shard, {4});
+  std::vector<float> rows(2 * kDim), ones(2 * kDim, 1);
+  const Ids splits = {0, 2, 4};
+  shard.Read(ahead.plan, Bags(4, splits), rows.data());
+  CHECK_EQ(rows[0], -1);
+  CHECK_EQ(rows[kDim], 99);
+  CHECK_THROWS_AS(shard.Read(ahead.plan, Bags(4, splits), rows.data()), Error);
+  Step(shard, {{ahead.ticket, {ones.data(), 2, kDim}}});
+  CHECK(Export(shard) == Contents{{1, -3}, {2, -1}, {4, 0}});
+}
+
+TEST_CASE("a common id's gradients have the same sum on any number of threads") {
+  std::vector<Contents> results;
+  for (const int threads : {1, 16}) {
+    Shard shard(Options({4000}));
+    SetThreads(threads);
+    std::mt19937_64 random(5);
+    Ids ids = RandomIds(random, 4000, 3 * kBatch);
+    for (size_t i = 0; i < ids.size(); i += 2) ids[i] = -9;
+    Lookup lookup(shard, ids);
+    for (float& gradient : lookup.ones) gradient = (random() % 1000) / 999.0f;
+    double sum = 0;
+    for (size_t i = 0; i < ids.size(); i += 2) sum += lookup.ones[i * kDim + kDim - 1];
+    Step(shard, {lookup.gradient()});
+    results.push_back(Export(shard));
+    CHECK_LT(std::abs(results.back()[-9] / -sum - 1), 1e-5);
+  }
+  CHECK(results[0] == results[1]);
+}
+
+TEST_CASE("a kernel that waits for a shard does not count as busy") {
+  const auto shard = std::make_shared<Shard>(Options({10}));
+  Shard::Hold hold(shard);
+  std::atomic<bool> entered{false};
+  std::thread waiter([&] {
+    const KernelScope kernel;
+    entered = true;
+    shard->Clear();
+    CHECK_EQ(BusyKernels(), 1);
+  });
+  while (!entered) std::this_thread::yield();
+  for (int tries = 0; BusyKernels() > 0 && tries < 10000; ++tries) usleep(1000);
+  CHECK_EQ(BusyKernels(), 0);
+  hold.Release();
+  waiter.join();
 }
 
 // One run of an update that accumulates. Gives whether it took a step.
@@ -222,7 +362,7 @@ TEST_CASE("a damaged ticket is refused or harmless") {
 
 TEST_CASE("deltas taken beside lookups, updates and evictions add up to the shard") {
   const int64_t handle =
-      Registry<Shard>::Add(std::make_shared<Shard>(Options({6000, 2000, 2, 2, OnFull::kLru})));
+      Registry<Shard>::Add(std::make_shared<Shard>(Options({6000, 2000, 2, 2, FindPolicy("lru")})));
   std::atomic<int> working{3};
   std::vector<std::thread> threads;
   for (int seed = 0; seed < 3; ++seed) {

@@ -13,7 +13,7 @@ from mxrec.backends.interface import Groups, Request, Store
 from mxrec.runtime import scopes
 from mxrec.runtime.native import ops, optional_input, shaped, text_input
 from mxrec.specs.contents import Contents
-from mxrec.specs.table import DISTRIBUTIONS, ON_FULL, STATS, ShardSpec
+from mxrec.specs.table import STATS, ShardSpec
 
 # TensorFlow's error for use before init shows this name.
 OWNER_VARIABLE = "needs_get_init_hashtable_op"
@@ -31,24 +31,22 @@ def result_rows(ids: tf.Tensor, splits: tf.Tensor | None) -> int | None:
     return None if edges is None else edges - 1
 
 
-def _create(spec: ShardSpec, block: tf.Tensor, holds_rows: bool) -> tf.Tensor:
-    first = spec.first_values
-    integers = [
-        spec.dim,
-        spec.capacity,
-        spec.admission_capacity,
-        spec.min_used_times,
-        spec.max_cold_secs,
-        ON_FULL.index(spec.on_full),
-        DISTRIBUTIONS.index(first.distribution),
-        first.seed,
-        spec.shard,
-        spec.shards,
-        holds_rows,
-    ]
-    bits = np.array([value % 2**64 for value in integers], np.uint64).view(np.int64)
-    floats = np.array([spec.default_value, first.center, first.scale], np.float32)
-    return ops.mxrec_create(text_input(spec.name), bits, floats, block)
+def create_inputs(spec: ShardSpec, store: str) -> tuple[str, np.ndarray, np.ndarray]:
+    """The options of a new shard, by name, as cpp/ops/options.h describes them."""
+    lines, integers, floats = [f"store={store}"], [], []
+    for owner in (spec, spec.first_values):
+        for field in dataclasses.fields(owner):
+            value = getattr(owner, field.name)
+            if field.type == "str":
+                lines.append(f"{field.name}={value}")
+            elif field.type == "int":
+                lines.append(f"{field.name}:int")
+                integers.append(value % 2**64)
+            elif field.type == "float":
+                lines.append(f"{field.name}:float")
+                floats.append(value)
+    bits = np.array(integers, np.uint64).view(np.int64)
+    return "\n".join(lines), bits, np.array(floats, np.float32)
 
 
 def find_groups(request: Request, shards: int) -> Groups:
@@ -120,7 +118,8 @@ class IndexedShard(Store):
         )  # An eager table has no more use for them.
         make_block = spec.first_values.block
         block = optional_input(None if make_block is None else make_block(), tf.float32)
-        self._index = Owner(lambda: _create(spec, block, holds_rows), after)
+        options, *numbers = create_inputs(spec, "host" if holds_rows else "device")
+        self._index = Owner(lambda: ops.mxrec_create(text_input(options), *numbers, block), after)
         self._initializer = self._index.initializer
         if holds_rows:
             self._initializer = self._with_weights(self._initializer, spec)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import os
 from pathlib import Path
-from typing import Iterator
+
+from mxrec.runtime.native import core
 
 
 def share(local_size: int, root: Path = Path("/"), granted: int | None = None) -> int:
@@ -20,30 +21,6 @@ def share(local_size: int, root: Path = Path("/"), granted: int | None = None) -
         job = own | os.sched_getaffinity(os.getppid())
     except OSError:
         job = own
-    allowed = min([len(job), granted or len(job), *map(math.ceil, _quotas(root))])
+    quota = math.ceil(core.cpu_quota(str(root)) or len(job))
+    allowed = min(len(job), granted or len(job), quota)
     return max(1, min(len(own), allowed // local_size))
-
-
-def _quotas(root: Path) -> Iterator[float]:
-    """The CPU limit, in cores, of this process's cgroups and of each of their ancestors."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            mount, files = root / "sys/fs/cgroup", ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = root / "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        # In a container the group's own folder is often absent, and the mount stands for it.
-        relative = Path(group.lstrip("/"))
-        for folder in (relative, *relative.parents):
-            words = " ".join(_read(mount / folder / name) for name in files).split()
-            if len(words) == 2 and all(word.isdigit() for word in words):  # Not "max" or "-1".
-                yield int(words[0]) / int(words[1])
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="surrogateescape")
-    except OSError:
-        return ""

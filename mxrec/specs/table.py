@@ -24,8 +24,7 @@ STATS = (
     "evicted",
     "nonfinite",
 )
-ON_FULL = ("default", "lru", "lfu", "error")
-DISTRIBUTIONS = ("block", "uniform", "normal", "truncated_normal", "matrix")
+ON_FULL = ("default", "lru", "lfu", "error")  # Each is in cpp/core/index/policies.h.
 _FEWEST_WAITING_IDS = 65_536
 
 
@@ -53,7 +52,11 @@ class FirstValues:
 
 @dataclasses.dataclass(frozen=True)
 class ShardSpec:
-    """One rank's share of a table: number `shard` of `shards`. All values are checked."""
+    """One rank's share of a table: number `shard` of `shards`. All values are checked.
+
+    Its `int`, `float` and `str` fields, and those of `first_values`, reach the core by their names:
+    see cpp/core/table/options.h.
+    """
 
     name: str
     dim: int

@@ -110,7 +110,7 @@ def test_ascends_copies_are_refused_one_device(config, export, init_with, adapte
 @pytest.mark.parametrize("variables", [{"PMI_RANK": 2, "PMI_SIZE": 3}, {"PMIX_RANK": 2}])
 def test_srun_gives_the_place_on_the_host_and_its_cores(variables, export, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
-    monkeypatch.setattr("mxrec.runtime.cores._quotas", lambda _: [])
+    monkeypatch.setattr("mxrec.runtime.cores.core.cpu_quota", lambda _: None)
     export(STEP, variables, SLURM_CPUS_ON_NODE=8)
     mxrec.init()
     assert place() == (2, 3, 1, 2) and state.current().threads == 4

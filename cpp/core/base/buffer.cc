@@ -1,5 +1,6 @@
 #include "core/base/buffer.h"
 
+#include <atomic>
 #include <vector>
 
 #include "core/base/error.h"
@@ -9,7 +10,9 @@
 namespace mxrec {
 namespace {
 
-constexpr int64_t kMostCachedBytes = 256 << 20;
+constexpr int kThreadCaches = 48;  // Further threads share them in turn.
+constexpr int64_t kSmallBytes = 1 << 20;
+constexpr int64_t kMostSharedBytes = 256 << 20, kMostThreadBytes = 8 << 20;
 constexpr size_t kMostCachedBuffers = 1024;
 
 struct Cache {
@@ -30,6 +33,8 @@ struct Cache {
   }
 };
 
+using Caches = Global<Cache, 1 + kThreadCaches>;
+
 // Four sizes to each power of two, so that batches of similar size share buffers.
 int64_t SizeClass(int64_t bytes) {
   if (bytes <= 4096) return 4096;
@@ -39,13 +44,19 @@ int64_t SizeClass(int64_t bytes) {
 
 }  // namespace
 
-void* AcquireBuffer(int64_t bytes) {
+int CacheFor(int64_t bytes) {
+  static std::atomic<unsigned> threads{0};
+  thread_local const int own = 1 + threads++ % kThreadCaches;
+  return bytes <= kSmallBytes ? own : kSharedCache;
+}
+
+void* AcquireBuffer(int64_t bytes, int which) {
   if (bytes < 0 || bytes > int64_t{1} << 48) {
     Fail(Code::kResourceExhausted, "a batch cannot have a buffer of ", bytes, " bytes");
   }
   bytes = SizeClass(bytes);
   {
-    const Global<Cache> cache;
+    const Caches cache(which);
     for (size_t i = cache->entries.size(); i-- > 0;) {
       const Cache::Entry entry = cache->entries[i];
       if (entry.bytes != bytes) continue;
@@ -58,15 +69,17 @@ void* AcquireBuffer(int64_t bytes) {
   return AllocateBlock(bytes);
 }
 
-void ReleaseBuffer(void* data, int64_t bytes) {
+void ReleaseBuffer(void* data, int64_t bytes, int which) {
   bytes = SizeClass(bytes);
-  if (bytes > kMostCachedBytes) return FreeBlock(data, bytes);
-  const Global<Cache> cache;
+  if (bytes > kMostSharedBytes) return FreeBlock(data, bytes);
+  const Caches cache(which);
   cache->entries.push_back({data, bytes});
   cache->bytes += bytes;
-  cache->Shrink(kMostCachedBytes, kMostCachedBuffers);
+  cache->Shrink(which == kSharedCache ? kMostSharedBytes : kMostThreadBytes, kMostCachedBuffers);
 }
 
-void TrimBuffers() { Global<Cache>()->Shrink(0, 0); }
+void TrimBuffers() {
+  for (int which = 0; which <= kThreadCaches; ++which) Caches(which)->Shrink(0, 0);
+}
 
 }  // namespace mxrec

@@ -1,7 +1,9 @@
 // Recycled memory for scratch space and outputs.
 //
 // Fresh pages fault, which costs more than a whole lookup, and malloc returns large blocks to the
-// system at once. So freed buffers wait in a bounded cache for the next step.
+// system at once. So freed buffers wait in a bounded cache for the next step. Large
+// ones, of which a kernel takes few, share a cache. The small ones that every task takes come from
+// a cache of the thread's, so that threads do not queue for them.
 #pragma once
 
 #include <cstdint>
@@ -9,9 +11,14 @@
 
 namespace mxrec {
 
+inline constexpr int kSharedCache = 0;
+
+// The cache from which this thread takes scratch space of that size.
+int CacheFor(int64_t bytes);
+
 // Aligned to a cache line and not initialized. Throws kResourceExhausted.
-void* AcquireBuffer(int64_t bytes);
-void ReleaseBuffer(void* data, int64_t bytes);
+void* AcquireBuffer(int64_t bytes, int cache = kSharedCache);
+void ReleaseBuffer(void* data, int64_t bytes, int cache = kSharedCache);
 
 // Returns the cached buffers to the system.
 void TrimBuffers();
@@ -20,7 +27,7 @@ template <class T>
 class Buffer {
  public:
   explicit Buffer(int64_t size)
-      : data_(static_cast<T*>(AcquireBuffer(size * sizeof(T))), {size * int64_t{sizeof(T)}}) {}
+      : Buffer(Release{size * int64_t{sizeof(T)}, CacheFor(size * sizeof(T))}) {}
 
   T* data() const { return data_.get(); }
   T& operator[](int64_t i) const { return data_.get()[i]; }
@@ -28,8 +35,13 @@ class Buffer {
  private:
   struct Release {
     int64_t bytes;
-    void operator()(T* data) const { ReleaseBuffer(data, bytes); }
+    int cache;
+    void operator()(T* data) const { ReleaseBuffer(data, bytes, cache); }
   };
+
+  explicit Buffer(Release release)
+      : data_(static_cast<T*>(AcquireBuffer(release.bytes, release.cache)), release) {}
+
   std::unique_ptr<T, Release> data_;
 };
 

@@ -44,8 +44,12 @@ void PrefetchToWrite(const T* array, int64_t at) {
 // whether one of TensorFlow's threads, which flush them, or one of ours computed it.
 class FlushDenormals {
  public:
-  FlushDenormals() : saved_(Mode()) { SetMode(saved_ | kFlush); }
-  ~FlushDenormals() { SetMode(saved_); }
+  FlushDenormals() : saved_(Mode()) {
+    if (~saved_ & kFlush) SetMode(saved_ | kFlush);
+  }
+  ~FlushDenormals() {
+    if (~saved_ & kFlush) SetMode(saved_);
+  }
   FlushDenormals(const FlushDenormals&) = delete;
 
  private:

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <mutex>
 
+#include "core/base/threads.h"
+
 namespace mxrec {
 
 // A readers-writer lock that serves in order of arrival, so that neither evaluation nor training
@@ -22,7 +24,13 @@ class FairLock {
   void Enter(int64_t weight) {
     std::unique_lock<std::mutex> guard(mutex_);
     const uint64_t turn = arrivals_++;
-    changed_.wait(guard, [&] { return served_ == turn && (weight > 0 ? held_ >= 0 : held_ == 0); });
+    const auto may_enter = [&] {
+      return served_ == turn && (weight > 0 ? held_ >= 0 : held_ == 0);
+    };
+    if (!may_enter()) {
+      const WaitScope waiting;
+      changed_.wait(guard, may_enter);
+    }
     held_ += weight;
     ++served_;
     changed_.notify_all();
@@ -41,30 +49,40 @@ class FairLock {
   int64_t held_ = 0;  // The number of readers, or -1 for a writer.
 };
 
-// Locks the process-wide instance of T. A fork never finds it half changed, and it is never
+// Locks one of the process-wide instances of T. A fork never finds it half changed, and it is never
 // destroyed, since TensorFlow's threads may outlive static destructors.
-template <class T>
+template <class T, int kInstances = 1>
 class Global {
  public:
-  Global() : guard_(state().mutex) {}
-  T& operator*() const { return state().value; }
-  T* operator->() const { return &state().value; }
+  explicit Global(int which = 0) : instance_(all().instances[which]), guard_(instance_.mutex) {}
+  T& operator*() const { return instance_.value; }
+  T* operator->() const { return &instance_.value; }
 
  private:
-  struct State {
-    State() {
-      const auto unlock = [] { state().mutex.unlock(); };
-      pthread_atfork([] { state().mutex.lock(); }, unlock, unlock);
-    }
+  struct alignas(64) Instance {
     std::mutex mutex;
     T value;
   };
 
-  static State& state() {
-    static State& state = *new State;
-    return state;
+  struct All {
+    All() {
+      const auto lock = [] {
+        for (Instance& instance : all().instances) instance.mutex.lock();
+      };
+      const auto unlock = [] {
+        for (Instance& instance : all().instances) instance.mutex.unlock();
+      };
+      pthread_atfork(lock, unlock, unlock);
+    }
+    Instance instances[kInstances];
+  };
+
+  static All& all() {
+    static All& all = *new All;
+    return all;
   }
 
+  Instance& instance_;
   std::lock_guard<std::mutex> guard_;
 };
 

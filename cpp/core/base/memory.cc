@@ -7,17 +7,15 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
-#include <limits>
 
 #include "core/base/error.h"
+#include "core/base/limits.h"
 #include "core/base/threads.h"
 
 namespace mxrec {
 namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
-constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
 // Asking the system takes longer than allocating less than this.
 constexpr int64_t kCheckedBytes = 32 << 20;
 // What a table must leave for the rest of the program.
@@ -29,54 +27,11 @@ std::atomic<int64_t> reserved{0};
 
 int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
-// The number after `key` in a file, or its first number if the key is empty.
-int64_t ReadNumber(const std::string& path, const std::string& key, int64_t otherwise) {
-  std::ifstream file(path);
-  for (std::string word; word != key && file >> word;) continue;
-  int64_t number;
-  return file >> number ? number : otherwise;
-}
-
-struct CgroupFiles {
-  const char *root, *limit, *usage, *active_cache, *inactive_cache;
-};
-constexpr CgroupFiles kCgroupV1 = {"/sys/fs/cgroup/memory", "/memory.limit_in_bytes",
-                                   "/memory.usage_in_bytes", "total_active_file",
-                                   "total_inactive_file"};
-constexpr CgroupFiles kCgroupV2 = {"/sys/fs/cgroup", "/memory.max", "/memory.current",
-                                   "active_file", "inactive_file"};
-
-// The least room in a cgroup and its ancestors. File cache counts as room: it is given back.
-int64_t CgroupRoom(const CgroupFiles& files, std::string group) {
-  int64_t room = kUnlimited;
-  for (;; group.erase(group.rfind('/'))) {
-    const std::string folder = files.root + group;
-    const int64_t limit = ReadNumber(folder + files.limit, "", kUnlimited);
-    if (limit < kUnlimited / 2) {
-      room = std::min(room, limit - ReadNumber(folder + files.usage, "", 0) +
-                                ReadNumber(folder + "/memory.stat", files.active_cache, 0) +
-                                ReadNumber(folder + "/memory.stat", files.inactive_cache, 0));
-    }
-    if (group.find('/') == std::string::npos) return room;
-  }
-}
-
-int64_t FreeBytes() {
-  int64_t room = ReadNumber("/proc/meminfo", "MemAvailable:", kUnlimited / 1024) * 1024;
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const size_t v1 = line.find(":memory:");
-    if (v1 != std::string::npos) room = std::min(room, CgroupRoom(kCgroupV1, line.substr(v1 + 8)));
-    if (line.rfind("0::", 0) == 0) room = std::min(room, CgroupRoom(kCgroupV2, line.substr(3)));
-  }
-  return std::max<int64_t>(room - kHeadroom, 0);
-}
-
 }  // namespace
 
 void RequireMemory(int64_t bytes, const std::string& what) {
   if (bytes < kCheckedBytes) return;
-  const int64_t free = FreeBytes();
+  const int64_t free = std::max<int64_t>(FreeBytes() - kHeadroom, 0);
   if (bytes > free) {
     Fail(Code::kResourceExhausted, what, " needs ", bytes, " bytes, but only ", free, " are free");
   }

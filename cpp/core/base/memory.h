@@ -43,4 +43,21 @@ class Array {
   std::unique_ptr<void, Unreserve> block_;
 };
 
+// An array that is not initialized, and whose pages are taken only as they are written.
+template <class T>
+class LazyArray {
+ public:
+  explicit LazyArray(int64_t size)
+      : block_(AllocateBlock(size * sizeof(T)), {size * int64_t{sizeof(T)}}) {}
+
+  T& operator[](int64_t i) const { return static_cast<T*>(block_.get())[i]; }
+
+ private:
+  struct Free {
+    int64_t bytes;
+    void operator()(void* block) const { FreeBlock(block, bytes); }
+  };
+  std::unique_ptr<void, Free> block_;
+};
+
 }  // namespace mxrec

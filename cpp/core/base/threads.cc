@@ -23,8 +23,12 @@ namespace {
 constexpr int64_t kAwakeNanoseconds = 200'000;
 
 std::atomic<int> thread_limit{1};
-std::atomic<int64_t> kernel_nanoseconds{0};
-std::atomic<int64_t> parallel_nanoseconds{0};
+thread_local int kernel_depth = 0;
+
+std::atomic<int> profile_cores{0};
+std::atomic<int64_t> kernel_nanoseconds{0}, region_nanoseconds{0};
+std::atomic<int64_t> longest_nanoseconds{0}, least_nanoseconds{0};
+thread_local bool in_timed_task = false;
 
 int64_t Nanoseconds() {
   const auto now = std::chrono::steady_clock::now().time_since_epoch();
@@ -68,16 +72,16 @@ struct Job {
   }
 };
 
-class Pool {
+class Workers {
  public:
-  // Pools are never destroyed: workers may outlive static destructors, and after a fork the
-  // parent's pool may be locked by a thread that no longer exists.
-  static Pool& Get() {
-    static Pool* pool = [] {
-      pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
-      return new Pool;
+  // They are never destroyed: workers may outlive static destructors, and after a fork the
+  // parent's may be locked by a thread that no longer exists.
+  static Workers& Get() {
+    static Workers* workers = [] {
+      pthread_atfork(nullptr, nullptr, [] { workers = new Workers; });
+      return new Workers;
     }();
-    return *pool;
+    return *workers;
   }
 
   void Run(Job& job) {
@@ -166,36 +170,76 @@ class Pool {
   int caller_core_ = -1;
 };
 
+void Run(Job& job, bool parallel) {
+  if (parallel && std::max(BusyKernels(), 1) < thread_limit) {
+    Workers::Get().Run(job);
+  } else {
+    job.Work();
+  }
+  if (job.error) std::rethrow_exception(job.error);
+}
+
+// A region inside a task counts as that task's time.
+void RunTimed(const Job& job, int cores) {
+  std::vector<int64_t> times(job.tasks);
+  const auto time = [&](int64_t task) {
+    struct Inside {
+      Inside() { in_timed_task = true; }
+      ~Inside() { in_timed_task = false; }
+    } inside;
+    const int64_t start = Nanoseconds();
+    job.run(job.body, task);
+    times[task] = Nanoseconds() - start;
+  };
+  const auto run = [](const void* body, int64_t task) {
+    (*static_cast<decltype(&time)>(body))(task);
+  };
+  Job timed{job.tasks, run, &time};
+  const int64_t start = Nanoseconds();
+  Run(timed, true);
+  const int64_t work = Nanoseconds() - start;
+  const int64_t longest = *std::max_element(times.begin(), times.end());
+  region_nanoseconds += work;
+  longest_nanoseconds += longest;
+  least_nanoseconds += std::max(longest, work / cores);
+}
+
 }  // namespace
 
 void SetThreads(int threads) { thread_limit = std::max(threads, 1); }
 
 int Threads() { return thread_limit; }
 
-KernelScope::KernelScope() : start_(Nanoseconds()) { ++Pool::Get().kernels; }
-
-KernelScope::~KernelScope() {
-  --Pool::Get().kernels;
-  kernel_nanoseconds += Nanoseconds() - start_;
+KernelScope::KernelScope() : start_(0) {
+  if (kernel_depth++ > 0) return;
+  ++Workers::Get().kernels;
+  if (profile_cores > 0) start_ = Nanoseconds();
 }
 
-PoolSeconds MeasuredSeconds() { return {kernel_nanoseconds * 1e-9, parallel_nanoseconds * 1e-9}; }
+KernelScope::~KernelScope() {
+  if (--kernel_depth == 0) --Workers::Get().kernels;
+  if (start_ != 0) kernel_nanoseconds += Nanoseconds() - start_;
+}
+
+WaitScope::WaitScope() { Workers::Get().kernels -= kernel_depth > 0; }
+
+WaitScope::~WaitScope() { Workers::Get().kernels += kernel_depth > 0; }
+
+int BusyKernels() { return Workers::Get().kernels; }
+
+void ProfileFor(int cores) { profile_cores = cores; }
+
+Profile ProfileTotals() {
+  return {kernel_nanoseconds * 1e-9, region_nanoseconds * 1e-9, longest_nanoseconds * 1e-9,
+          least_nanoseconds * 1e-9};
+}
 
 void RunTasks(int64_t tasks, bool parallel, void (*run)(const void*, int64_t), const void* body) {
   Job job{tasks, run, body};
-  if (parallel && tasks > 1) {
-    const int64_t start = Nanoseconds();
-    Pool& pool = Pool::Get();
-    if (std::max(pool.kernels.load(), 1) < thread_limit) {
-      pool.Run(job);
-    } else {
-      job.Work();
-    }
-    parallel_nanoseconds += Nanoseconds() - start;
-  } else {
-    job.Work();
-  }
-  if (job.error) std::rethrow_exception(job.error);
+  parallel &= tasks > 1;
+  const int cores = profile_cores;
+  if (parallel && cores > 0 && !in_timed_task) return RunTimed(job, cores);
+  Run(job, parallel);
 }
 
 }  // namespace mxrec

@@ -28,12 +28,29 @@ class KernelScope {
   int64_t start_;
 };
 
-// Totals since the process began, from which benchmarks take the serial fraction.
-struct PoolSeconds {
-  double in_kernels;
-  double in_parallel_regions;
+// Marks the calling thread as waiting. If it is in a kernel, its core is free for the others.
+class WaitScope {
+ public:
+  WaitScope();
+  ~WaitScope();
+  WaitScope(const WaitScope&) = delete;
 };
-PoolSeconds MeasuredSeconds();
+
+// How many threads are in a kernel and not waiting.
+int BusyKernels();
+
+// Where the kernels' time has gone, in seconds. A region is one ParallelFor that may use workers.
+// The totals grow only while a profile is on, and are meant to be taken on one thread.
+struct Profile {
+  double kernels;
+  double regions;        // The rest of the kernels' time is serial.
+  double longest_tasks;  // Of each region. With the serial time, they are the longest chain.
+  double least_regions;  // What the regions must take on the profile's cores, if not more.
+};
+
+// Times every task from now on, for a machine of that many cores. 0 ends it.
+void ProfileFor(int cores);
+Profile ProfileTotals();
 
 void RunTasks(int64_t tasks, bool parallel, void (*run)(const void*, int64_t), const void* body);
 
@@ -45,11 +62,11 @@ void ParallelFor(int64_t tasks, int64_t ids, const Body& body) {
   RunTasks(tasks, ids >= kParallelIds, run, &body);
 }
 
-// Calls body(begin, end) on pieces of [0, size), each at most `piece` long.
+// Calls body(begin, end) on ranges of [0, size), each at most `length` long.
 template <class Body>
-void ParallelRanges(int64_t size, int64_t piece, int64_t ids, const Body& body) {
-  ParallelFor((size + piece - 1) / piece, ids,
-              [&](int64_t task) { body(task * piece, std::min(size, (task + 1) * piece)); });
+void ParallelRanges(int64_t size, int64_t length, int64_t ids, const Body& body) {
+  ParallelFor((size + length - 1) / length, ids,
+              [&](int64_t task) { body(task * length, std::min(size, (task + 1) * length)); });
 }
 
 }  // namespace mxrec

@@ -5,7 +5,7 @@
 
 #include "core/base/error.h"
 #include "core/base/threads.h"
-#include "core/index/id_map.h"
+#include "core/batch/sort.h"
 
 namespace mxrec {
 namespace {
@@ -16,9 +16,11 @@ constexpr int64_t kStreamedBytes = 4 << 20;
 constexpr float kZeros[2 * kMostDim] = {};
 
 void CheckInverse(Span<const int32_t> inverse, int64_t rows) {
-  int32_t greatest = -1;
-  for (const int32_t at : inverse) greatest = std::max(greatest, at);
-  Require(greatest < rows, "row ", greatest, " is asked of a matrix of ", rows);
+  ParallelRanges(inverse.size, 16384, inverse.size, [&](int64_t i, int64_t end) {
+    int32_t greatest = -1;
+    for (; i < end; ++i) greatest = std::max(greatest, inverse[i]);
+    Require(greatest < rows, "row ", greatest, " is asked of a matrix of ", rows);
+  });
 }
 
 }  // namespace
@@ -72,29 +74,50 @@ void Expand(const Matrix& rows, Span<const int32_t> inverse, const Bags& bags, f
   ReadRows({rows.data, kZeros, rows.dim}, bags, locate, out);
 }
 
-// Each thread owns a range of the rows, and picks their positions out of the whole batch.
+// Each task owns a range of the rows, and is given their positions by a sort. One thread needs no
+// sort, and reads the gradient from end to end. A row's sum has the same order either way.
 void ExpandRowsGradient(const Matrix& gradient, Span<const int32_t> inverse, const Bags& bags,
                         int64_t rows, float* out) {
   CheckInverse(inverse, rows);
+  const int64_t size = inverse.size, dim = gradient.dim;
   const Buffer<int32_t> result_rows = bags.ResultRows();
-  const float* all_weights = bags.weights(0);
-  const int64_t range = rows / (inverse.size < kParallelIds ? 1 : Threads()) + 1;
-  ParallelRanges(rows, range, inverse.size, [&](int64_t first_row, int64_t end_row) {
-    std::fill(out + first_row * gradient.dim, out + end_row * gradient.dim, 0.0f);
+  const float* const all_weights = bags.weights(0);
+  const auto add = [&](int64_t begin, int64_t end, const auto& position_of) {
     int32_t from[kPositionsPerTask];
     int32_t to[kPositionsPerTask];
     float weights[kPositionsPerTask];
-    for (int64_t i = 0; i < inverse.size;) {
+    while (begin < end) {
       int64_t picked = 0;
-      for (; i < inverse.size && picked < kPositionsPerTask; ++i) {
+      for (; begin < end && picked < kPositionsPerTask; ++begin) {
+        const int64_t i = position_of(begin);
         from[picked] = result_rows[i];
         to[picked] = inverse[i];
         if (all_weights != nullptr) weights[picked] = all_weights[i];
-        picked += uint64_t(inverse[i] - first_row) < uint64_t(end_row - first_row);
+        picked += inverse[i] >= 0;
       }
-      ActiveKernels().scatter_add(gradient.data, gradient.dim, {from, picked}, to,
+      ActiveKernels().scatter_add(gradient.data, dim, {from, picked}, to,
                                   all_weights == nullptr ? nullptr : weights, out);
     }
+  };
+  if (size < kParallelIds || Threads() == 1) {
+    return ParallelFor(1, 0, [&](int64_t) {
+      std::fill_n(out, rows * dim, 0.0f);
+      add(0, size, [](int64_t i) { return i; });
+    });
+  }
+
+  int shift = 0;  // A part has 2^shift rows.
+  while (shift < 31 && (rows >> shift) >= 4 * Threads()) ++shift;
+  const int64_t parts = (rows >> shift) + 1;
+  std::vector<int32_t> starts(parts + 1);
+  const Buffer<int32_t> places(size), positions(size);
+  SortIntoParts(
+      size, parts, [=](int64_t i) { return inverse[i] < 0 ? parts : inverse[i] >> shift; },
+      starts.data(), places.data(),
+      [sorted = positions.data()](int64_t i, int32_t place) { sorted[place] = i; });
+  ParallelFor(parts, size, [&](int64_t part) {
+    std::fill(out + (part << shift) * dim, out + std::min((part + 1) << shift, rows) * dim, 0.0f);
+    add(starts[part], starts[part + 1], [&](int64_t place) { return positions[place]; });
   });
 }
 

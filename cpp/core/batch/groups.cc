@@ -2,20 +2,17 @@
 
 #include <algorithm>
 #include <cstring>
-#include <utility>
 
+#include "core/base/cpu.h"
 #include "core/base/error.h"
 #include "core/base/hash.h"
-#include "core/base/threads.h"
-#include "core/index/id_map.h"
+#include "core/batch/sort.h"
 
 namespace mxrec {
 namespace {
 
 constexpr int64_t kIdsPerPart = 2048;
 constexpr int64_t kMostParts = 1024;
-constexpr int64_t kIdsPerChunk = 4096;
-constexpr int64_t kMostChunks = 128;
 constexpr int64_t kWritesAhead = 16;
 
 }  // namespace
@@ -60,44 +57,20 @@ Groups::Groups(const Batch& batch, const Grouping& grouping, int64_t owners)
   }
 }
 
-// A stable counting sort, with the holes as one more part at the end.
+// The holes are one more part at the end.
 template <class PartOf>
 void Groups::Split(const PartOf& part_of) {
   const int64_t size = batch_.ids.size;
-  const int64_t parts = grouping_.parts;
-  const int64_t chunk = std::max(kIdsPerChunk, size / kMostChunks + 1);
-  const int64_t chunks = (size + chunk - 1) / chunk;
-  const int64_t stride = (parts + 16) / 16 * 16;  // No two chunks count in one cache line.
-  const Buffer<int32_t> cursors(chunks * stride);
-  int32_t* const places = places_.data();
-
-  ParallelRanges(size, chunk, size, [&](int64_t begin, int64_t end) {
-    int32_t* const counted = &cursors[begin / chunk * stride];
-    std::fill_n(counted, stride, 0);
-    for (int64_t i = begin; i < end; ++i) ++counted[places[i] = static_cast<int32_t>(part_of(i))];
-  });
-
-  int32_t start = 0;
-  for (int64_t part = 0; part <= parts; ++part) {
-    grouping_.starts[part] = start;
-    for (int64_t c = 0; c < chunks; ++c) start += std::exchange(cursors[c * stride + part], start);
-  }
-  std::fill(&spread_[grouping_.starts[parts]], &spread_[size], kHole);
-
-  ParallelRanges(size, chunk, size, [&](int64_t begin, int64_t end) {
-    int32_t* const next = &cursors[begin / chunk * stride];
-    const int64_t* const ids = batch_.ids.data;
-    int64_t* const sorted = ids_.data();
-    int32_t* const sources = grouping_.sources;
-    for (int64_t i = begin; i < end; ++i) {
-      const int32_t place = places[i] = next[places[i]]++;
-      // There are more parts than the hardware can follow streams.
-      PrefetchToWrite(sorted, place + kWritesAhead);
-      PrefetchToWrite(sources, place + kWritesAhead);
-      sorted[place] = ids[i];
-      sources[place] = static_cast<int32_t>(i);
-    }
-  });
+  const auto put = [ids = batch_.ids.data, sorted = ids_.data(), sources = grouping_.sources](
+                       int64_t i, int32_t place) {
+    // There are more parts than the hardware can follow streams.
+    PrefetchToWrite(sorted, place + kWritesAhead);
+    PrefetchToWrite(sources, place + kWritesAhead);
+    sorted[place] = ids[i];
+    sources[place] = static_cast<int32_t>(i);
+  };
+  SortIntoParts(size, grouping_.parts, part_of, grouping_.starts, places_.data(), put);
+  std::fill(&spread_[grouping_.starts[grouping_.parts]], &spread_[size], kHole);
 }
 
 Span<const int64_t> Groups::Form(int64_t part) {

@@ -15,6 +15,7 @@
 
 #include "core/base/buffer.h"
 #include "core/base/span.h"
+#include "core/batch/slots.h"
 
 namespace mxrec {
 

@@ -20,14 +20,15 @@ class Bitmap {
   static int64_t Words(int64_t bits) { return (bits + 63) / 64; }
 
   uint64_t& word(int64_t index) const { return words_[index]; }
-  void Set(int64_t bit) { words_[bit / 64] |= uint64_t{1} << (bit % 64); }
+
+  // Threads may set and reset different bits at once.
+  void Set(int64_t bit) { __atomic_fetch_or(&words_[bit / 64], Mask(bit), __ATOMIC_RELAXED); }
 
   // Returns what the bit was.
   bool Reset(int64_t bit) {
-    const uint64_t mask = uint64_t{1} << (bit % 64);
-    const bool was_set = words_[bit / 64] & mask;
-    words_[bit / 64] &= ~mask;
-    return was_set;
+    if (!(__atomic_load_n(&words_[bit / 64], __ATOMIC_RELAXED) & Mask(bit))) return false;
+    __atomic_fetch_and(&words_[bit / 64], ~Mask(bit), __ATOMIC_RELAXED);
+    return true;
   }
 
   // Appends up to `most` set bits of [from, end) to `bits`, and returns where to go on.
@@ -45,6 +46,8 @@ class Bitmap {
   }
 
  private:
+  static uint64_t Mask(int64_t bit) { return uint64_t{1} << (bit % 64); }
+
   Array<uint64_t> words_;
 };
 
@@ -58,9 +61,13 @@ class ChangeLog {
     Prefetch(&stored_.word(slot / 64));
   }
 
-  void OnErase(int32_t slot, int64_t id) {
+  // Gives whether the slot's id must go to LogRemoval. Threads may erase different slots at once.
+  bool OnErase(int32_t slot) {
     pending_.Reset(slot);
-    if (!stored_.Reset(slot)) return;
+    return stored_.Reset(slot);
+  }
+
+  void LogRemoval(int64_t id) {
     if (static_cast<int64_t>(removed_.size()) == capacity_) {
       // Only saves that were never committed can fill the log. The next one must then be whole.
       removed_.clear();

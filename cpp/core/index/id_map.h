@@ -1,9 +1,23 @@
 // IdMap: a hash map of fixed capacity from ids to slots, each slot with a record.
 //
-// Layout. A bucket is one cache line: twelve one-byte tags, an overflow count and twelve slots. Ids
-// are not in it but in the records, an array by slot, which a lookup has to visit anyway. So the
-// buckets cost 7 bytes an id, no id value is reserved, and nearly every probe reads one line of
-// buckets and one of records.
+//   hash of the id:  | high bits: the home bucket |  ...  | low 8 bits: the tag |
+//                              |
+//                              v
+//   buckets    ... | bucket | bucket | bucket | ...         4/3 of the capacity, in entries
+//                           /         \_______________________________
+//                          | 12 tags | overflow | 12 slots, of 4 bytes |    one cache line
+//                                                     |
+//                        +----------------------------+-------+
+//                        v                                    v
+//   records    ... | id, time, tick, count, generation | ...  |     by slot; 32 bytes for a row
+//   live       ... 0 1 1 0 1 ...                              |     by slot; the log has two more
+//   free       | slot | slot | ...                            |     a stack of erased slots
+//                                                             v
+//                                        the row store's rows and state, by the same slot
+//
+// Ids are not in the buckets but in the records, which a lookup has to visit anyway. So the buckets
+// cost 7 bytes an id, no id value is reserved, and nearly every probe reads one line of buckets and
+// one of records.
 //
 // Invariants.
 //  - An id's home is the bucket given by the high bits of its hash, and its tag comes from the low
@@ -12,10 +26,15 @@
 //  - A bucket's overflow count is the number of ids that passed it by. A probe ends at a count of 0
 //    and an erase takes its counts back, so there are no tombstones and churn never slows it.
 //  - There are buckets for 4/3 of the capacity: a full map is still 25% empty.
-//  - An id keeps its slot until it is erased. Free slots are chained through their records' ids.
+//  - An id keeps its slot until it is erased. The slot erased last is the next one given.
 //
 // Why it is fast. Both lines of a probe are likely cache misses, so ids are found in batches, in a
 // pipeline that prefetches the bucket, then the record, well before either is read.
+//
+// Many threads insert and erase at once, without locks. The caller sorts the ids into stripes,
+// which are runs of buckets, and one task owns each. The few ids whose probes leave their stripe
+// are put off until all tasks have ended. Stripes never depend on the number of threads, so nor do
+// slots.
 //
 // Const methods may run concurrently, and so may changes to different records.
 #pragma once
@@ -25,29 +44,39 @@
 #include <cstring>
 #include <vector>
 
+#include "core/base/buffer.h"
 #include "core/base/cpu.h"
 #include "core/base/hash.h"
 #include "core/base/memory.h"
 #include "core/base/span.h"
 #include "core/base/threads.h"
+#include "core/batch/slots.h"
 #include "core/index/change_log.h"
 
 namespace mxrec {
-
-// In place of a slot: an id that has none, and a place in a batch that holds no id.
-inline constexpr int32_t kAbsent = -1;
-inline constexpr int32_t kHole = -2;
 
 // A run of buckets, which may wrap around.
 struct Window {
   int64_t first;
   int64_t width;
 
-  Window Piece(int64_t piece, int64_t pieces) const {
-    const int64_t begin = width * piece / pieces;
-    return {first + begin, width * (piece + 1) / pieces - begin};
+  Window Stripe(int64_t stripe, int64_t stripes) const {
+    const int64_t begin = width * stripe / stripes;
+    return {first + begin, width * (stripe + 1) / stripes - begin};
   }
 };
+
+// A list for each stripe of a window. An item in another's list costs time, and does no harm.
+template <class T>
+using Stripes = std::vector<std::vector<T>>;
+
+// Where each list would begin if they were joined, and then their total size.
+template <class T>
+std::vector<int64_t> Offsets(const Stripes<T>& lists) {
+  std::vector<int64_t> offsets(lists.size() + 1);
+  for (size_t i = 0; i < lists.size(); ++i) offsets[i + 1] = offsets[i] + lists[i].size();
+  return offsets;
+}
 
 // Record has an int64 `id`, a bit `changed` that its users set, and Retire(), called on erasure.
 template <class Record>
@@ -59,6 +88,7 @@ class IdMap {
         buckets_(bucket_count_),
         records_(capacity),
         live_(capacity),
+        free_(capacity),
         log_(capacity) {}
 
   static int64_t Bytes(int64_t capacity) {
@@ -74,6 +104,7 @@ class IdMap {
 
   // All live slots lie below this.
   int64_t slot_end() const { return slot_end_; }
+  Window all_buckets() const { return {0, bucket_count_}; }
   const Bitmap& live() const { return live_; }
   ChangeLog& log() { return log_; }
   const ChangeLog& log() const { return log_; }
@@ -95,7 +126,7 @@ class IdMap {
   // Calls visit(i, slot) for each id in order. It may insert, but not erase.
   template <class Visit>
   void FindEach(Span<const int64_t> ids, const Visit& visit) const {
-    constexpr int64_t kAhead = 16, kRing = 4 * kAhead - 1;
+    constexpr int64_t kRing = 4 * kAhead - 1;
     uint64_t hashes[kRing + 1];
     int32_t guesses[kRing + 1];
     const auto in_batch = [size = uint64_t(ids.size)](uint64_t i) { return i < size; };
@@ -119,33 +150,72 @@ class IdMap {
 
   // The id must be absent and the map have room. The caller fills in the rest of the record.
   int32_t Insert(int64_t id) {
-    int32_t slot = free_;
-    if (slot == kAbsent) {
-      slot = static_cast<int32_t>(slot_end_++);
-    } else {
-      free_ = static_cast<int32_t>(records_[slot].id);
-    }
-    const uint64_t hash = Mix(id);
-    int64_t at = Home(hash);
-    for (; buckets_[at].Match(0) == 0; at = Next(at)) ++buckets_[at].overflow;
-    const int way = __builtin_ctz(buckets_[at].Match(0));
-    buckets_[at].tags[way] = Tag(hash);
-    buckets_[at].slots[way] = slot;
-    records_[slot].id = id;
-    records_[slot].changed = 1;
-    live_.Set(slot);
-    ++size_;
+    const int32_t slot = FreeSlot(0);
+    Occupy(slot, id);
+    Link(slot, kEverywhere);
+    TakeSlots(1);
     return slot;
   }
 
+  // Inserts items with an `id` each, from stripes of all buckets, and calls fill(stripe, i, slot)
+  // for each on the stripe's thread. That must not throw. If this does, nothing has changed.
+  template <class Item, class Fill>
+  void InsertAll(const Stripes<Item>& items, const Fill& fill) {
+    const std::vector<int64_t> offsets = Offsets(items);
+    if (offsets.back() == 0) return;
+    Leftovers<int32_t> unlinked(offsets);
+    ParallelFor(items.size(), kLookupsPerChange * offsets.back(), [&](int64_t stripe) {
+      const Span<const Item> own = items[stripe];
+      const Window owned = all_buckets().Stripe(stripe, items.size());
+      for (int64_t i = -kAhead; i < own.size; ++i) {
+        if (i + kAhead < own.size) {
+          PrefetchHome(own[i + kAhead].id);
+          PrefetchSlot(FreeSlot(offsets[stripe] + i + kAhead));
+        }
+        if (i < 0) continue;
+        const int32_t slot = FreeSlot(offsets[stripe] + i);
+        Occupy(slot, own[i].id);
+        if (!Link(slot, owned)) unlinked.Add(stripe, slot);
+        fill(stripe, i, slot);
+      }
+    });
+    unlinked.ForEach([&](int32_t slot) { Link(slot, kEverywhere); });
+    TakeSlots(offsets.back());
+  }
+
   void Erase(int32_t slot) {
-    const uint64_t hash = Mix(records_[slot].id);
-    for (int64_t at = Home(hash); !buckets_[at].Drop(Tag(hash), slot); at = Next(at)) {
-      --buckets_[at].overflow;
-    }
-    Retire(slot);
-    records_[slot].id = free_;
-    free_ = slot;
+    Unlink(slot, kEverywhere);
+    if (Vacate(slot)) log_.LogRemoval(records_[slot].id);
+    free_[free_count()] = slot;
+    --size_;
+  }
+
+  // The records keep their ids until their slots are given again. If it throws, nothing has
+  // changed.
+  void EraseAll(const Window& window, const Stripes<int32_t>& slots) {
+    const std::vector<int64_t> offsets = Offsets(slots);
+    if (offsets.back() == 0) return;
+    Leftovers<int32_t> linked(offsets);
+    Leftovers<int64_t> unlogged(offsets);
+    ParallelFor(slots.size(), kLookupsPerChange * offsets.back(), [&](int64_t stripe) {
+      const Span<const int32_t> own = slots[stripe];
+      Window owned = window.Stripe(stripe, slots.size());
+      owned.first %= bucket_count_;
+      for (int64_t i = -2 * kAhead; i < own.size; ++i) {
+        if (const int64_t far = i + 2 * kAhead; far < own.size) {
+          PrefetchSlot(own[far]);
+          log_.PrefetchErase(own[far]);
+        }
+        if (i + kAhead >= 0 && i + kAhead < own.size) PrefetchHome(records_[own[i + kAhead]].id);
+        if (i < 0) continue;
+        if (!Unlink(own[i], owned)) linked.Add(stripe, own[i]);
+        if (Vacate(own[i])) unlogged.Add(stripe, records_[own[i]].id);
+        free_[free_count() + offsets[stripe] + i] = own[i];
+      }
+    });
+    linked.ForEach([&](int32_t slot) { Unlink(slot, kEverywhere); });
+    unlogged.ForEach([&](int64_t id) { log_.LogRemoval(id); });
+    size_ -= offsets.back();
   }
 
   // Skips ids that are absent.
@@ -156,26 +226,14 @@ class IdMap {
     }
   }
 
-  void EraseEach(Span<const int32_t> slots) {
-    constexpr int64_t kAhead = 16;
-    for (int64_t i = -2 * kAhead; i < slots.size; ++i) {
-      if (const int64_t far = i + 2 * kAhead; far < slots.size) {
-        Prefetch(&records_[slots[far]]);
-        Prefetch(&live_.word(slots[far] / 64));
-        log_.PrefetchErase(slots[far]);
-      }
-      if (i + kAhead >= 0 && i + kAhead < slots.size) PrefetchHome(records_[slots[i + kAhead]].id);
-      if (i >= 0) Erase(slots[i]);
-    }
-  }
-
   void Clear() {
     ForLiveSlots([&](const std::vector<int32_t>& slots) {
-      for (const int32_t slot : slots) Retire(slot);
+      for (const int32_t slot : slots) {
+        if (Vacate(slot)) log_.LogRemoval(records_[slot].id);
+      }
     });
     if (slot_end_ > 0) std::memset(buckets_.data(), 0, buckets_.bytes());
-    slot_end_ = 0;
-    free_ = kAbsent;
+    size_ = slot_end_ = 0;
   }
 
   // Calls visit(slots) on the live slots, a run at a time. It may erase them.
@@ -215,8 +273,7 @@ class IdMap {
     }
     for (size_t i = 0; i < slots.size(); ++i) {
       if (i + 48 < slots.size()) Prefetch(&records_[slots[i + 48]]);
-      const int64_t offset = Home(Mix(records_[slots[i]].id)) - first;
-      if ((offset < 0 ? offset + bucket_count_ : offset) < width) visit(slots[i]);
+      if (Depth(Home(Mix(records_[slots[i]].id)), {first, width}) < width) visit(slots[i]);
     }
   }
 
@@ -245,6 +302,9 @@ class IdMap {
   }
 
  private:
+  static constexpr int64_t kAhead = 16;
+  static constexpr int64_t kLookupsPerChange = 8;  // What an insert or an erasure costs.
+  static constexpr Window kEverywhere = {0, INT64_MAX};
   static constexpr int32_t kFurther = -2;
   static constexpr int kWays = 12;
   static constexpr uint32_t kAllWays = (1 << kWays) - 1;
@@ -258,17 +318,40 @@ class IdMap {
       return MatchBytes(reinterpret_cast<const uint8_t*>(this), tag) & kAllWays;
     }
 
-    bool Drop(uint8_t tag, int32_t slot) {
+    // The entry that holds this slot, or -1.
+    int WayOf(uint8_t tag, int32_t slot) const {
       for (uint32_t match = Match(tag); match != 0; match &= match - 1) {
-        if (slots[__builtin_ctz(match)] != slot) continue;
-        tags[__builtin_ctz(match)] = 0;
-        return true;
+        if (slots[__builtin_ctz(match)] == slot) return __builtin_ctz(match);
       }
-      return false;
+      return -1;
     }
   };
   static_assert(sizeof(Bucket) == kCacheLine);
   static_assert(kCacheLine % sizeof(Record) == 0, "a record must not straddle cache lines");
+
+  // What the stripes' tasks leave for one thread. It has room for all their items from the start.
+  template <class T>
+  class Leftovers {
+   public:
+    explicit Leftovers(const std::vector<int64_t>& offsets) : items_(offsets.back()) {
+      lists_.reserve(offsets.size());
+      for (const int64_t offset : offsets) lists_.push_back({offset, offset});
+    }
+
+    void Add(int64_t stripe, T item) { items_[lists_[stripe].end++] = item; }
+
+    template <class Visit>
+    void ForEach(const Visit& visit) const {
+      for (const List& list : lists_) std::for_each(&items_[list.begin], &items_[list.end], visit);
+    }
+
+   private:
+    struct alignas(kCacheLine) List {
+      int64_t begin, end;
+    };
+    Buffer<T> items_;
+    std::vector<List> lists_;
+  };
 
   static int64_t BucketCount(int64_t capacity) { return capacity / (kWays * 3 / 4) + 1; }
   static uint8_t Tag(uint64_t hash) { return std::max<uint8_t>(hash, 1); }
@@ -289,11 +372,69 @@ class IdMap {
     return kFurther;
   }
 
-  void Retire(int32_t slot) {
-    log_.OnErase(slot, records_[slot].id);
+  int64_t free_count() const { return slot_end_ - size_; }
+
+  // The slot that the n-th insert from now will get.
+  int32_t FreeSlot(int64_t n) const {
+    return n < free_count() ? free_[free_count() - 1 - n] : static_cast<int32_t>(size_ + n);
+  }
+
+  void TakeSlots(int64_t count) { slot_end_ = std::max(slot_end_, size_ += count); }
+
+  void PrefetchSlot(int32_t slot) const {
+    Prefetch(&records_[slot]);
+    Prefetch(&live_.word(slot / 64));
+  }
+
+  void Occupy(int32_t slot, int64_t id) {
+    records_[slot].id = id;
+    records_[slot].changed = 1;
+    live_.Set(slot);
+  }
+
+  // Gives whether the log must hear of the id.
+  bool Vacate(int32_t slot) {
     records_[slot].Retire();
     live_.Reset(slot);
-    --size_;
+    return log_.OnErase(slot);
+  }
+
+  // How far into a window a bucket lies.
+  int64_t Depth(int64_t at, const Window& window) const {
+    return at - window.first + (at < window.first ? bucket_count_ : 0);
+  }
+
+  // The first bucket from `home` that is wanted, or -1 if the way there is not all in the window.
+  template <class Wanted>
+  int64_t Seek(int64_t home, const Window& owned, const Wanted& wanted) const {
+    for (int64_t left = owned.width - Depth(home, owned); left > 0; --left, home = Next(home)) {
+      if (wanted(buckets_[home])) return home;
+    }
+    return -1;
+  }
+
+  // These two enter a slot in the buckets and take it out. They give false, and do nothing, if that
+  // would touch a bucket outside the window.
+  bool Link(int32_t slot, const Window& owned) {
+    const uint64_t hash = Mix(records_[slot].id);
+    const int64_t end = Seek(Home(hash), owned, [](const Bucket& b) { return b.Match(0) != 0; });
+    if (end < 0) return false;
+    for (int64_t at = Home(hash); at != end; at = Next(at)) ++buckets_[at].overflow;
+    const int way = __builtin_ctz(buckets_[end].Match(0));
+    buckets_[end].tags[way] = Tag(hash);
+    buckets_[end].slots[way] = slot;
+    return true;
+  }
+
+  bool Unlink(int32_t slot, const Window& owned) {
+    const uint64_t hash = Mix(records_[slot].id);
+    int way = 0;
+    const int64_t end = Seek(
+        Home(hash), owned, [&](const Bucket& b) { return (way = b.WayOf(Tag(hash), slot)) >= 0; });
+    if (end < 0) return false;
+    for (int64_t at = Home(hash); at != end; at = Next(at)) --buckets_[at].overflow;
+    buckets_[end].tags[way] = 0;
+    return true;
   }
 
   int64_t capacity_;
@@ -301,10 +442,10 @@ class IdMap {
   Array<Bucket> buckets_;
   Array<Record> records_;
   Bitmap live_;
+  LazyArray<int32_t> free_;
   ChangeLog log_;
   int64_t size_ = 0;
   int64_t slot_end_ = 0;
-  int32_t free_ = kAbsent;
 };
 
 }  // namespace mxrec

@@ -10,22 +10,21 @@
 #include "core/batch/groups.h"
 #include "core/index/clock.h"
 #include "core/index/id_map.h"
+#include "core/index/pins.h"
+#include "core/index/policies.h"
 #include "core/index/ticket.h"
 #include "core/index/waiting.h"
 
 namespace mxrec {
-
-enum class OnFull { kDefault, kLru, kLfu, kError };
 
 struct IndexOptions {
   int64_t capacity = 1;
   int64_t admission_capacity = 0;
   int64_t min_used_times = 0;
   uint64_t max_cold_secs = 0;
-  OnFull on_full = OnFull::kDefault;
+  Policy on_full = kPolicies[0];
 
   bool counts_ids() const { return min_used_times > 1; }
-  bool replaces() const { return on_full != OnFull::kDefault && on_full != OnFull::kError; }
 };
 
 struct RowRecord {
@@ -62,11 +61,15 @@ struct Counters {
   std::optional<int64_t> latest_now;
 };
 
-// Ids that have just been given slots, whose rows and state the caller must now write.
-struct Fresh {
+// Which slots a call has made change hands.
+struct Turnover {
+  // The fresh ids, whose rows and state the row store must now start.
   std::vector<int64_t> ids;
   std::vector<int32_t> slots;
-  int64_t first_ordinal = 0;  // The number of ids admitted before them.
+  // The rows that were replaced. The store has them still, until it starts the fresh ones.
+  std::vector<int64_t> victim_ids = {};
+  std::vector<int32_t> victim_slots = {};
+  int64_t first_ordinal = 0;  // The number of ids admitted before the fresh ones.
   int64_t overflowed = 0;     // Occurrences of ids that deserved a slot and found none.
   std::optional<int64_t> suspect_time = {};  // One that the lookup has made count as another.
 };
@@ -79,17 +82,27 @@ class Index {
   // A training lookup: forms the groups, counts, admits and touches their ids, and writes their
   // slots into the ticket, whose grouping `groups` must use. The groups then hold the slots too,
   // ready for Unsort. If it throws for want of room, nothing has changed.
-  Fresh Resolve(Groups& groups, const Moment& moment, const Ticket& ticket);
+  Turnover Resolve(Groups& groups, const Moment& moment, const Ticket& ticket);
 
   // A read-only lookup of the positions [begin, end).
   void Find(const Batch& batch, int64_t begin, int64_t end, int32_t* slots) const;
 
-  // Writes the slots of one part of a ticket, with kAbsent where the id has lost its row since, and
-  // notes that those rows are about to change. Different parts may run at once.
-  void Redeem(const Ticket& ticket, int64_t part, int32_t* slots);
+  // Writes the slots of one part of a ticket, with kAbsent where the id has lost its row since.
+  void Redeem(const Ticket& ticket, int64_t part, int32_t* slots) const;
+  // Whether all of a ticket's slots are still its ids', and still noted as changed.
+  bool IsCurrent(const Ticket& ticket) const { return ticket.header->epoch == epoch_; }
+  int64_t epoch() const { return epoch_; }
+  // Notes that rows are about to change. Threads may note different slots at once.
+  void NoteChanges(Span<const int32_t> slots);
+
+  // A pinned row is neither evicted nor replaced until each ticket that pinned it has let go. To
+  // remove it, or to clear the index, drops its pins.
+  void ReservePins() { pins_.Reserve(options_.capacity); }
+  void Pin(const Ticket& ticket) { ChangePins(ticket, 1); }
+  void Unpin(const Ticket& ticket) { ChangePins(ticket, -1); }
 
   // Gives every id a slot, bypassing admission, or throws and changes nothing.
-  Fresh Claim(Span<const int64_t> ids, int32_t* slots);
+  Turnover Claim(Span<const int64_t> ids, int32_t* slots);
 
   void RemoveRows(Span<const int64_t> ids);
   void RemoveWaiting(Span<const int64_t> ids);
@@ -109,7 +122,7 @@ class Index {
   void MarkChanges();
 
   const IndexOptions& options() const { return options_; }
-  int64_t bytes() const { return rows_.bytes() + waiting_.bytes(); }
+  int64_t bytes() const { return rows_.bytes() + waiting_.bytes() + pins_.bytes(); }
   IdMap<RowRecord>& rows() { return rows_; }
   const IdMap<RowRecord>& rows() const { return rows_; }
   WaitingMap& waiting() { return waiting_; }
@@ -118,7 +131,7 @@ class Index {
 
  private:
   struct Candidate;
-  struct PartResult;
+  struct Probed;
   struct Timing {
     int64_t time;
     std::optional<int64_t> suspect;
@@ -134,15 +147,19 @@ class Index {
   void RequireRoom(int64_t new_ids) const;
   int64_t CountDeserving(const Groups& groups, int64_t part) const;
   void Probe(const Groups& groups, int64_t part, int64_t time, const Ticket& ticket,
-             PartResult& result);
-  Fresh Admit(const Groups& groups, int64_t time, const Ticket& ticket, PartResult& all);
-  void Replace(int64_t wanted, int64_t unread);
+             Probed& probed);
+  Turnover Admit(const Groups& groups, int64_t time, const Ticket& ticket, Probed& probed);
+  int64_t TurnAway(const Groups& groups, int64_t room, Probed& probed) const;
+  void Replace(int64_t wanted, int64_t spare, Turnover& turnover);
   std::vector<int32_t> LeastUsed(const Window& window, int64_t count) const;
-  void EvictRows(Span<const int32_t> slots);
+  int64_t EvictRows(const Window& window, const Stripes<int32_t>& slots);
+  bool StillHolds(const Ticket& ticket, int64_t group) const;
+  void ChangePins(const Ticket& ticket, int32_t change);
 
   IndexOptions options_;
   IdMap<RowRecord> rows_;
   WaitingMap waiting_;
+  Pins pins_;
   Counters counters_;
   // Moves whenever a slot is freed or `changed` bits are cleared. While it stands, a ticket is good
   // as it is, and its update need not visit the records.

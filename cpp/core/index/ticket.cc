@@ -4,7 +4,6 @@
 
 #include "core/base/error.h"
 #include "core/base/threads.h"
-#include "core/index/id_map.h"
 
 namespace mxrec {
 namespace {

@@ -39,8 +39,8 @@ static_assert(sizeof(WaitingRecord) == 16);
 
 using WaitingMap = IdMap<WaitingRecord>;
 
-// Adds records of distinct, absent ids. If they do not fit, the weakest among them and a sample of
-// the map, taken at `hand`, are forgotten.
-void Remember(std::vector<WaitingRecord> newcomers, int64_t tick, int64_t& hand, WaitingMap& map);
+// Adds records of distinct, absent ids, in stripes of all buckets. If they do not fit, the weakest
+// among them and a sample of the map, taken at `hand`, are forgotten.
+void Remember(Stripes<WaitingRecord> newcomers, int64_t tick, int64_t& hand, WaitingMap& map);
 
 }  // namespace mxrec

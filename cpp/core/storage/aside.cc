@@ -16,9 +16,8 @@ Aside::Aside(std::vector<int32_t> slots, const float* values, int64_t dim, const
       dim_(dim),
       width_(width),
       words_(slots_.empty() ? 0 : slots_.back() / 64 + 1),
-      marks_(slots_.size()) {
-  const int64_t bytes = slots_.size() * (dim + width) * sizeof(float);
-  copies_.reset(AllocateBlock(bytes), [bytes](void* block) { FreeBlock(block, bytes); });
+      marks_(slots_.size()),
+      copies_(slots_.size() * (dim + width)) {
   for (int64_t place = slots_.size(); place-- > 0;) {
     Word& word = words_[slots_[place] / 64];
     word.members |= uint64_t{1} << (slots_[place] % 64);
@@ -40,9 +39,7 @@ void Aside::CopyLive(int64_t place, float* values, float* state) const {
   std::copy_n(state_ + slots_[place] * width_, width_, state);
 }
 
-float* Aside::copy(int64_t number) const {
-  return static_cast<float*>(copies_.get()) + number * (dim_ + width_);
-}
+float* Aside::copy(int64_t number) const { return &copies_[number * (dim_ + width_)]; }
 
 void Aside::Preserve(Span<const int32_t> slots) {
   for (const int32_t slot : slots) {

@@ -50,7 +50,7 @@ class Aside {
   const int64_t dim_, width_;
   std::vector<Word> words_;
   std::vector<std::atomic<int32_t>> marks_;
-  std::shared_ptr<void> copies_;  // Room for all, whose pages are taken only as rows arrive.
+  LazyArray<float> copies_;  // Room for all.
   std::atomic<int32_t> copy_count_{0};
 };
 

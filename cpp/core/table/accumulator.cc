@@ -14,9 +14,10 @@ Accumulator::Accumulator(Index& index, int64_t shard, int64_t dim)
 void Accumulator::Add(const Ticket& ticket, const float* gradient) {
   const Grouping& grouping = ticket.grouping;
   const Buffer<int32_t> places(ticket.header->ids);  // Per group.
+  ParallelFor(grouping.parts, ticket.header->ids,
+              [&](int64_t part) { index_.Redeem(ticket, part, &places[grouping.starts[part]]); });
   for (int64_t part = 0; part < grouping.parts; ++part) {
     int32_t* const own = &places[grouping.starts[part]];
-    index_.Redeem(ticket, part, own);
     for (int64_t i = 0; i < grouping.sizes[part]; ++i) {
       if (own[i] != kAbsent) own[i] = PlaceOf(own[i]);
     }

@@ -10,7 +10,6 @@
 namespace mxrec {
 namespace {
 
-constexpr int32_t kZerosPlace = 0, kDefaultPlace = 1;
 constexpr int64_t kPositionsPerTask = 4096;
 
 // Leaves each slot in `slots` once, and gives the new place of each entry, negative for kAbsent.
@@ -37,84 +36,46 @@ std::vector<int32_t> KeepDistinct(std::vector<int32_t>& slots, bool may_repeat) 
 
 }  // namespace
 
-DeviceShard::DeviceShard(std::shared_ptr<Shard> shard)
-    : shard_(std::move(shard)), marks_(shard_->options().index.capacity) {
-  Require(!options().holds_rows, "its rows are on the host, not on a device");
-}
+DeviceShard::DeviceShard(ShardOptions options)
+    : Shard(std::move(options), KindOf<DeviceRows>()), rows_(store<DeviceRows>()) {}
 
-void DeviceShard::Lookup(const Batch& batch, const Moment& moment, int32_t* ticket_memory,
-                         const AllocateLocated& allocate) {
+void DeviceShard::PlanLookup(const Batch& batch, const Moment& moment, int32_t* ticket,
+                             const AllocateLocated& allocate) {
   const int64_t size = batch.ids.size;
-  const Ticket ticket = Ticket::In(ticket_memory, size);
-  *ticket.header = {shard_->serial(), 0, size, size};
-  Groups groups(batch, ticket.grouping);
+  Plan plan(*this, batch, ticket);
   const Buffer<int32_t> slots(size);
 
-  std::unique_lock<FairLock> guard(shard_->lock());
-  const Fresh fresh = shard_->index().Resolve(groups, moment, ticket);
-  MarkUnwritten(fresh);
+  std::unique_lock<FairLock> guard(lock_);
+  ResolveLocked(plan, moment);
   ParallelRanges(size, kPositionsPerTask, size,
-                 [&](int64_t begin, int64_t end) { groups.Unsort(begin, end, &slots[begin]); });
-  Locate({slots.data(), size}, allocate);
+                 [&](int64_t begin, int64_t end) { plan.Slots(begin, end, &slots[begin]); });
+  rows_.Locate(index_, {slots.data(), size}, allocate);
   guard.unlock();
-  shard_->WarnAfterLookup(moment, fresh);
+  WarnAfterLookup(moment, plan.turnover());
 }
 
-void DeviceShard::Read(const Batch& batch, const AllocateLocated& allocate) {
-  shard_->WarnIfNeverFilled("a read-only lookup");
+void DeviceShard::PlanRead(const Batch& batch, const AllocateLocated& allocate) {
+  WarnIfNeverFilled("a read-only lookup");
   const int64_t size = batch.ids.size;
   const Buffer<int32_t> slots(size);
-  const std::shared_lock<FairLock> guard(shard_->lock());
+  const std::shared_lock<FairLock> guard(lock_);
   ParallelRanges(size, kPositionsPerTask, size, [&](int64_t begin, int64_t end) {
-    shard_->index().Find(batch, begin, end, &slots[begin]);
+    index_.Find(batch, begin, end, &slots[begin]);
   });
-  Locate({slots.data(), size}, allocate);
+  rows_.Locate(index_, {slots.data(), size}, allocate);
 }
 
-void DeviceShard::Export(const std::function<int64_t*(int64_t)>& allocate_ids,
-                         const AllocateLocated& allocate) {
-  const std::shared_lock<FairLock> guard(shard_->lock());
-  const IdMap<RowRecord>& rows = shard_->index().rows();
+void DeviceShard::PlanExport(const std::function<int64_t*(int64_t)>& allocate_ids,
+                             const AllocateLocated& allocate) {
+  const std::shared_lock<FairLock> guard(lock_);
+  const IdMap<RowRecord>& rows = index_.rows();
   int64_t* ids = allocate_ids(rows.size());
   std::vector<int32_t> all;
   rows.ForLiveSlots([&](const std::vector<int32_t>& slots) {
     for (const int32_t slot : slots) *ids++ = rows[slot].id;
     Append(all, slots);
   });
-  Locate(all, allocate);
-}
-
-void DeviceShard::Locate(Span<const int32_t> slots, const AllocateLocated& allocate) const {
-  const auto is_unwritten = [&](int32_t slot) { return slot >= 0 && marks_[slot] >= kUnwritten; };
-  // The first of the extras that each task fills.
-  std::vector<int64_t> starts(slots.size / kPositionsPerTask + 2);
-  ParallelRanges(slots.size, kPositionsPerTask, slots.size, [&](int64_t begin, int64_t end) {
-    starts[begin / kPositionsPerTask + 1] =
-        std::count_if(slots.data + begin, slots.data + end, is_unwritten);
-  });
-  for (size_t task = 1; task < starts.size(); ++task) starts[task] += starts[task - 1];
-
-  const ShardOptions& options = shard_->options();
-  const int64_t dim = options.dim;
-  const Located out = allocate(slots.size, starts.back());
-  std::fill_n(out.extras + kZerosPlace * dim, dim, 0.0f);
-  std::fill_n(out.extras + kDefaultPlace * dim, dim, options.default_value);
-  ParallelRanges(slots.size, kPositionsPerTask, slots.size, [&](int64_t i, int64_t end) {
-    int64_t next = kFixedExtras + starts[i / kPositionsPerTask];
-    for (; i < end; ++i) {
-      const int32_t slot = slots[i];
-      out.slots[i] = slot < 0 || is_unwritten(slot) ? neutral_row() : slot;
-      out.places[i] = slot == kAbsent ? kDefaultPlace : kZerosPlace;
-      if (!is_unwritten(slot)) continue;
-      options.first_values.Write(shard_->index().rows()[slot].id, marks_[slot] - kUnwritten, dim,
-                                 out.extras + next * dim);
-      out.places[i] = static_cast<int32_t>(next++);
-    }
-  });
-}
-
-int32_t DeviceShard::StateSlot(int32_t slot) const {
-  return slot >= 0 && marks_[slot] == kWritten ? slot : neutral_row();
+  rows_.Locate(index_, all, allocate);
 }
 
 UpdatePlan DeviceShard::PlanUpdate(const StateLayout& layout, Span<const float> hyper,
@@ -122,27 +83,24 @@ UpdatePlan DeviceShard::PlanUpdate(const StateLayout& layout, Span<const float> 
                                    int32_t* members, const AllocateLocated& allocate) {
   CheckRule(FindRule(layout.rule), layout, hyper, options().dim);
 
-  std::unique_lock<FairLock> guard(shard_->lock());
-  const std::string old_rule = layout_.Matches(layout) ? "" : layout_.rule;
-  if (!layout_.Matches(layout)) StartState();
-  layout_ = layout;
-
+  std::unique_lock<FairLock> guard(lock_);
+  const std::string old_rule = UseLayout(layout);
   std::vector<int32_t> slots = MergeTickets(tickets, members);
   const int64_t live = slots.size();
   slots.resize(std::max(live + 1, least_rows), kHole);
-  Locate(slots, allocate);
-  UpdatePlan plan = {std::vector<int32_t>(slots.size(), neutral_row()),
-                     std::vector<int32_t>(slots.size(), spare_row()),
+  rows_.Locate(index_, slots, allocate);
+  UpdatePlan plan = {std::vector<int32_t>(slots.size(), rows_.neutral_row()),
+                     std::vector<int32_t>(slots.size(), rows_.spare_row()),
                      {},
-                     shard_->index().counters().step + 1};
+                     index_.counters().step + 1};
   for (int64_t i = 0; i < live; ++i) {
     plan.targets[i] = slots[i];
-    plan.state_slots[i] = StateSlot(slots[i]);
-    if (marks_[slots[i]] != kWritten) plan.receipts.push_back(ReceiptFor(i, slots[i]));
+    plan.state_slots[i] = rows_.StateRow(slots[i]);
+    if (!rows_.HasAll(slots[i])) plan.pending.push_back(WriteOf(i, slots[i]));
   }
   guard.unlock();
 
-  shard_->WarnOfNewRule(old_rule, layout.rule);
+  WarnOfNewRule(old_rule, layout.rule);
   return plan;
 }
 
@@ -155,8 +113,13 @@ std::vector<int32_t> DeviceShard::MergeTickets(const std::vector<Ticket>& ticket
     for (int64_t part = 0; part < ticket.grouping.parts; ++part) {
       offsets.push_back(slots.size());
       slots.resize(slots.size() + ticket.grouping.sizes[part]);
-      shard_->index().Redeem(ticket, part, slots.data() + offsets.back());
     }
+    const int64_t* const own = &offsets[offsets.size() - ticket.grouping.parts];
+    ParallelFor(ticket.grouping.parts, ticket.header->ids, [&](int64_t part) {
+      int32_t* const redeemed = slots.data() + own[part];
+      index_.Redeem(ticket, part, redeemed);
+      if (!index_.IsCurrent(ticket)) index_.NoteChanges({redeemed, ticket.grouping.sizes[part]});
+    });
   }
   const std::vector<int32_t> places = KeepDistinct(slots, tickets.size() > 1);
   const int32_t nowhere = static_cast<int32_t>(slots.size());
@@ -176,33 +139,24 @@ std::vector<int32_t> DeviceShard::MergeTickets(const std::vector<Ticket>& ticket
   return slots;
 }
 
-void DeviceShard::StartState() {
-  for (int64_t slot = 0; slot < shard_->index().rows().slot_end(); ++slot) {
-    marks_[slot] = std::max(marks_[slot], kStateless);
-  }
-  shard_->index().counters().step = 0;
-  shard_->lineage() = {"", shard_->lineage().marks + 1};  // No delta would hold every new state.
-}
-
-void DeviceShard::ConfirmUpdate(Span<const Receipt> receipts, Span<const int32_t> targets,
+void DeviceShard::ConfirmUpdate(Span<const PendingWrite> pending, Span<const int32_t> targets,
                                 Span<const int32_t> written) {
   Require(written.size == targets.size, "got ", written.size, " writes for ", targets.size);
   if (targets.empty()) return;
   int64_t nonfinite = 0;
   for (int64_t i = 0; i < targets.size; ++i) nonfinite += written[i] != targets[i];
 
-  std::unique_lock<FairLock> guard(shard_->lock());
-  for (const Receipt& receipt : receipts) {
-    Require(receipt.place >= 0 && receipt.place < written.size, "a receipt is not this update's");
-    if (written[receipt.place] == receipt.slot && Honours(receipt)) MarkWritten(receipt.slot);
+  std::unique_lock<FairLock> guard(lock_);
+  for (const PendingWrite& write : pending) {
+    Require(write.place >= 0 && write.place < written.size, "a pending write is not this update's");
+    if (written[write.place] == write.slot && Honours(write)) rows_.NoteAll(write.slot);
   }
-  ++shard_->index().counters().step;
-  shard_->index().counters().nonfinite += nonfinite;
+  CountStep(nonfinite);
   guard.unlock();
-  shard_->WarnAfterUpdate(nonfinite);
+  WarnAfterUpdate(nonfinite);
 }
 
-std::vector<Receipt> DeviceShard::PlanUpsert(Span<const int64_t> ids, int32_t* targets) {
+std::vector<PendingWrite> DeviceShard::PlanUpsert(Span<const int64_t> ids, int32_t* targets) {
   const Batch batch = {ids};
   batch.Check();
   Distinct distinct(batch, 1);
@@ -211,53 +165,35 @@ std::vector<Receipt> DeviceShard::PlanUpsert(Span<const int64_t> ids, int32_t* t
   int64_t size;
   distinct.Write(distinct_ids.data(), remaining.data(), groups.data(), &size);
 
-  std::vector<Receipt> receipts;
-  const std::lock_guard<FairLock> guard(shard_->lock());
-  MarkUnwritten(shard_->index().Claim(ids, targets));
+  std::vector<PendingWrite> pending;
+  const std::lock_guard<FairLock> guard(lock_);
+  rows_.Start(index_.Claim(ids, targets));
   for (int64_t i = 0; i < ids.size; ++i) {
     if (--remaining[groups[i]] > 0) {
-      targets[i] = spare_row();
-    } else if (marks_[targets[i]] >= kUnwritten) {
-      receipts.push_back(ReceiptFor(i, targets[i]));
+      targets[i] = rows_.spare_row();
+    } else if (!rows_.HasValues(targets[i])) {
+      pending.push_back(WriteOf(i, targets[i]));
     }
   }
-  return receipts;
+  return pending;
 }
 
-void DeviceShard::ConfirmUpsert(Span<const Receipt> receipts, Origin origin) {
-  const std::lock_guard<FairLock> guard(shard_->lock());
-  shard_->NoteUpsert(origin);
-  for (const Receipt& receipt : receipts) {
-    if (Honours(receipt)) marks_[receipt.slot] = std::min(marks_[receipt.slot], kStateless);
+void DeviceShard::ConfirmUpsert(Span<const PendingWrite> pending, Origin origin) {
+  const std::lock_guard<FairLock> guard(lock_);
+  NoteUpsert(origin);
+  for (const PendingWrite& write : pending) {
+    if (Honours(write)) rows_.NoteValues(write.slot);
   }
 }
 
-void DeviceShard::MarkUnwritten(const Fresh& fresh) {
-  const ShardOptions& options = shard_->options();
-  const int64_t block_rows = std::max<int64_t>(options.first_values.block.size() / options.dim, 1);
-  for (size_t i = 0; i < fresh.slots.size(); ++i) {
-    marks_[fresh.slots[i]] = kUnwritten + (fresh.first_ordinal + i) % block_rows;
-  }
-}
-
-Receipt DeviceShard::ReceiptFor(int64_t place, int32_t slot) const {
-  return {static_cast<int32_t>(place), slot,
-          static_cast<int32_t>(shard_->index().rows()[slot].generation)};
+PendingWrite DeviceShard::WriteOf(int64_t place, int32_t slot) const {
+  return {static_cast<int32_t>(place), slot, static_cast<int32_t>(index_.rows()[slot].generation)};
 }
 
 // False if the slot has changed hands since, as the write was then another id's.
-bool DeviceShard::Honours(const Receipt& receipt) const {
-  Require(receipt.slot >= 0 && receipt.slot < neutral_row(), "a receipt names no slot");
-  return ReceiptFor(0, receipt.slot).generation == receipt.generation;
-}
-
-Stats DeviceShard::GetStats() {
-  constexpr int kBytes = 2;
-  Stats stats = shard_->GetStats();
-  const std::shared_lock<FairLock> guard(shard_->lock());
-  const int64_t floats = (int64_t{spare_row()} + 1) * (options().dim + layout_.width());
-  stats[kBytes] += marks_.bytes() + floats * sizeof(float);
-  return stats;
+bool DeviceShard::Honours(const PendingWrite& write) const {
+  Require(write.slot >= 0 && write.slot < rows_.neutral_row(), "a pending write names no slot");
+  return WriteOf(0, write.slot).generation == write.generation;
 }
 
 }  // namespace mxrec

@@ -23,14 +23,14 @@ bool AreSkewed(Span<const int64_t> sizes, int64_t capacity) {
 
 }  // namespace
 
-void Shard::WarnAfterLookup(const Moment& moment, const Fresh& fresh) {
-  if (fresh.overflowed > 0 && notices_.overflow.Allows()) {
+void Shard::WarnAfterLookup(const Moment& moment, const Turnover& turnover) {
+  if (turnover.overflowed > 0 && notices_.overflow.Allows()) {
     Warn(Text(About(options_.name), "it is full at ", options_.index.capacity, " rows, so ",
-              fresh.overflowed,
+              turnover.overflowed,
               " ids of a batch overflowed: they read default_value and were not trained."
               " Raise device_vocabulary_size, evict rows or set on_full"));
   }
-  WarnOfSuspectTime(fresh.suspect_time);
+  WarnOfSuspectTime(turnover.suspect_time);
 
   if (notices_.no_update.spent()) return;
   const int64_t lookups = ++notices_.lookups;

@@ -12,7 +12,7 @@
 
 namespace mxrec {
 
-// T is a Shard, or the DeviceShard around one. Either's handle is the Shard's serial number.
+// A handle is a shard's serial number.
 template <class T>
 class Registry {
  public:
@@ -28,19 +28,20 @@ class Registry {
     TrimBuffers();
   }
 
-  // Throws kFailedPrecondition if there is none.
+  // Throws kFailedPrecondition if there is none of this type.
   static std::shared_ptr<T> Find(int64_t handle) {
     const Map shards;
     const auto found = shards->find(handle);
-    if (found == shards->end()) {
+    auto shard = found == shards->end() ? nullptr : std::dynamic_pointer_cast<T>(found->second);
+    if (!shard) {
       Fail(Code::kFailedPrecondition, "no table has the handle ", handle,
            ": it was freed with its session, or belongs to another process or back end");
     }
-    return found->second;
+    return shard;
   }
 
  private:
-  using Map = Global<std::unordered_map<int64_t, std::shared_ptr<T>>>;
+  using Map = Global<std::unordered_map<int64_t, std::shared_ptr<Shard>>>;
 };
 
 inline std::shared_ptr<Shard> FindShard(int64_t handle) { return Registry<Shard>::Find(handle); }

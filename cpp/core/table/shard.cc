@@ -8,12 +8,9 @@
 #include <shared_mutex>
 
 #include "core/base/error.h"
-#include "core/base/threads.h"
 
 namespace mxrec {
 namespace {
-
-constexpr int64_t kMostRows = 1'000'000'000;
 
 // They start at random, so that a handle stored by one process names no table in another.
 int64_t NextSerial() {
@@ -21,88 +18,54 @@ int64_t NextSerial() {
   return next++;
 }
 
-void RequireWithin(const char* what, int64_t value, int64_t low, int64_t high) {
-  Require(value >= low && value <= high, what, " must be from ", low, " to ", high, ", got ",
-          value);
-}
+struct CheckRange {
+  template <class T>
+  void operator()(const char*, T) const {}
+  void operator()(const char* name, int64_t value, int64_t low, int64_t high) const {
+    Require(value >= low && value <= high, name, " must be from ", low, " to ", high, ", got ",
+            value);
+  }
+};
 
 ShardOptions Checked(ShardOptions options) {
   const FirstValues& first = options.first_values;
-  RequireWithin("the dimension", options.dim, 1, kMostDim);
-  RequireWithin("the capacity", options.index.capacity, 1, kMostRows);
-  RequireWithin("admission_capacity", options.index.admission_capacity, 0, INT32_MAX);
-  RequireWithin("min_used_times", options.index.min_used_times, 0, INT32_MAX);
-  RequireWithin("the shard's number", first.part, 0, std::max<int64_t>(first.parts, 0) - 1);
+  options.ForEachNumber(CheckRange());
   if (first.random.distribution == Distribution::kBlock) {
     Require(!first.block.empty() && first.block.size() % options.dim == 0, "the initializer gave ",
             first.block.size(), " values, for rows of ", options.dim);
     Require(ActiveKernels().all_finite(first.block.data(), first.block.size()),
             "the initializer gave NaN or infinite values");
   }
-  const int64_t floats = options.holds_rows ? options.index.capacity * options.dim : 0;
-  RequireMemory(Index::Bytes(options.index) + floats * sizeof(float),
-                Text("a shard of ", options.index.capacity, " rows of ", options.dim));
   return options;
+}
+
+const IndexOptions& IfItFits(const ShardOptions& options,
+                             int64_t (*store_bytes)(int64_t, int64_t)) {
+  RequireMemory(Index::Bytes(options.index) + store_bytes(options.index.capacity, options.dim),
+                Text("a shard of ", options.index.capacity, " rows of ", options.dim));
+  return options.index;
 }
 
 }  // namespace
 
 std::string About(const std::string& name) { return Text("table \"", name, "\": "); }
 
-Shard::Shard(ShardOptions options)
-    : options_(Checked(std::move(options))), serial_(NextSerial()), index_(options_.index) {
-  if (options_.holds_rows) {
-    rows_.emplace(options_.index.capacity, options_.dim, options_.default_value);
-  }
-}
+Shard::Shard(ShardOptions options) : Shard(std::move(options), KindOf<HostRows>()) {}
 
-Rows& Shard::rows() {
-  if (!rows_) Fail(Code::kFailedPrecondition, "its rows are on the device, out of this op's reach");
-  return *rows_;
-}
-
-void Shard::Lookup(const Batch& batch, const Bags& bags, const Moment& moment, float* out,
-                   int32_t* ticket_memory) {
-  Rows& storage = rows();
-  const Ticket ticket = Ticket::In(ticket_memory, batch.ids.size);
-  *ticket.header = {serial_, 0, batch.ids.size, bags.results()};
-  Groups groups(batch, ticket.grouping);
-
-  std::unique_lock<FairLock> guard(lock_);
-  const Fresh fresh = index_.Resolve(groups, moment, ticket);
-  storage.Start(fresh, options_.first_values);
-  ReadRows(
-      storage.source(), bags,
-      [&](int64_t begin, int64_t end, int32_t* slots) { groups.Unsort(begin, end, slots); }, out);
-  guard.unlock();
-
-  if (bags.pooled()) {  // An occurrence's gradient is its bag's.
-    const Buffer<int32_t> bag_of = bags.ResultRows();
-    int32_t* sources = ticket.grouping.sources;
-    const int64_t size = ticket.grouping.starts[ticket.grouping.parts];
-    ParallelRanges(size, 8192, size, [&](int64_t i, int64_t end) {
-      for (; i < end; ++i) sources[i] = bag_of[sources[i]];
-    });
-  }
-  WarnAfterLookup(moment, fresh);
-}
-
-void Shard::Read(const Batch& batch, const Bags& bags, float* out) {
-  WarnIfNeverFilled("a read-only lookup");
-  const std::shared_lock<FairLock> guard(lock_);
-  ReadRows(
-      rows().source(), bags,
-      [&](int64_t begin, int64_t end, int32_t* slots) { index_.Find(batch, begin, end, slots); },
-      out);
-}
+Shard::Shard(ShardOptions options, StoreKind kind)
+    : options_(Checked(std::move(options))),
+      index_(IfItFits(options_, kind.host_bytes)),
+      serial_(NextSerial()),
+      store_(kind.make({options_.index.capacity, options_.dim, options_.default_value,
+                        options_.first_values})) {}
 
 void Shard::Upsert(Span<const int64_t> ids, const Matrix& values, Origin origin) {
   Require(values.rows == ids.size && values.dim == options_.dim, "upsert needs values of shape [",
           ids.size, ", ", options_.dim, "], got [", values.rows, ", ", values.dim, "]");
-  Rows& storage = rows();
+  HostRows& storage = store<HostRows>();
   const Buffer<int32_t> slots(ids.size);
   const std::lock_guard<FairLock> guard(lock_);
-  const Fresh fresh = index_.Claim(ids, slots.data());
+  const Turnover fresh = index_.Claim(ids, slots.data());
   storage.BeforeWriting({slots.data(), ids.size});
   for (const int32_t slot : fresh.slots) storage.ResetState(slot);
   NoteUpsert(origin);
@@ -133,7 +96,7 @@ int64_t Shard::Evict(std::optional<int64_t> now) {
 }
 
 void Shard::Export(const std::function<std::pair<int64_t*, float*>(int64_t)>& allocate) {
-  const Rows& storage = rows();
+  const HostRows& storage = store<HostRows>();
   const std::shared_lock<FairLock> guard(lock_);
   std::pair<int64_t*, float*> out = allocate(index_.rows().size());
   index_.rows().ForLiveSlots([&](const std::vector<int32_t>& slots) {
@@ -146,17 +109,16 @@ void Shard::Export(const std::function<std::pair<int64_t*, float*>(int64_t)>& al
 Stats Shard::GetStats() {
   const std::shared_lock<FairLock> guard(lock_);
   const Counters& counted = index_.counters();
-  return {
-      index_.rows().size(),
-      index_.rows().capacity(),
-      index_.bytes() + (rows_ ? rows_->bytes() : 0) + (accumulator_ ? accumulator_->bytes() : 0),
-      counted.lookups,
-      counted.hits,
-      counted.admitted,
-      counted.rejected,
-      counted.overflowed,
-      counted.evicted,
-      counted.nonfinite};
+  return {index_.rows().size(),
+          index_.rows().capacity(),
+          index_.bytes() + store_->bytes() + (accumulator_ ? accumulator_->bytes() : 0),
+          counted.lookups,
+          counted.hits,
+          counted.admitted,
+          counted.rejected,
+          counted.overflowed,
+          counted.evicted,
+          counted.nonfinite};
 }
 
 int64_t Shard::Step() {
@@ -183,6 +145,41 @@ bool Shard::KeepWeights() {
   if (!has_had_weights_ || HasBeenUsed()) return false;
   notices_.left_behind.Spend();
   return true;
+}
+
+std::string Shard::Base() {
+  const std::shared_lock<FairLock> guard(lock_);
+  return BaseLocked();
+}
+
+std::string Shard::BaseLocked() {
+  return index_.rows().log().complete() && index_.waiting().log().complete() ? lineage_.base : "";
+}
+
+bool Shard::IsJustLoaded() {
+  const std::shared_lock<FairLock> guard(lock_);
+  return provenance_.restored_tick == index_.counters().tick;
+}
+
+bool Shard::IsInterrupted() {
+  const std::shared_lock<FairLock> guard(lock_);
+  return provenance_.interrupted && provenance_.restored_tick.value_or(0) == index_.counters().tick;
+}
+
+void Shard::MarkInterrupted() {
+  const std::lock_guard<FairLock> guard(lock_);
+  const int64_t tick = index_.counters().tick;
+  provenance_.interrupted = true;
+  provenance_.restored_tick = tick > 0 ? std::optional<int64_t>(tick) : std::nullopt;
+}
+
+Shard& Shard::Hold::held() const {
+  if (!active()) Fail(Code::kFailedPrecondition, "its snapshot or restore has ended");
+  return *shard_;
+}
+
+void Shard::Hold::Release() {
+  if (active()) guard_.unlock();
 }
 
 bool Shard::HasBeenUsed() const {

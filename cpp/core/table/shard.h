@@ -1,37 +1,36 @@
-// Shard: one rank's part of a table. An index and, on the native back end, the rows.
+// Shard: one rank's share of a table, which is an index and a row store.
 //
-// Locking. A shard has one lock. Whatever changes anything holds it exclusively from its first read
-// to its last write, and whatever only reads shares it, so each call is atomic and concurrent steps
-// are safe. Pool threads work under their caller's lock. No call holds two shards' locks, and
-// warnings are sent only once the lock is released.
+// A training step has three stages. Plan gives each id a slot, Read gathers or pools the rows, and
+// Apply sums their gradients and runs the rule.
+//
+// Locking. A shard has one lock, which only the shard takes. Whatever changes anything holds it
+// exclusively from its first read to its last write, and whatever only reads shares it, so each
+// call is atomic and concurrent steps are safe. Workers run under their caller's lock. No call
+// holds two shards' locks, and warnings are sent only once the lock is released.
 #pragma once
 
 #include <array>
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "core/base/error.h"
 #include "core/base/lock.h"
 #include "core/base/warnings.h"
 #include "core/batch/expand.h"
 #include "core/index/index.h"
-#include "core/storage/rows.h"
+#include "core/storage/host_rows.h"
 #include "core/table/accumulator.h"
+#include "core/table/options.h"
+#include "core/table/plan.h"
 
 namespace mxrec {
-
-struct ShardOptions {
-  std::string name;
-  int64_t dim = 1;
-  float default_value = 0;
-  IndexOptions index;
-  FirstValues first_values;
-  bool holds_rows = true;  // False if they live on a device.
-};
 
 // The gradient of one lookup's result, with that lookup's ticket.
 struct Gradient {
@@ -58,19 +57,31 @@ struct Provenance {
 // Where upserted rows come from.
 enum class Origin { kUser, kWeights };
 
+enum class Pinning { kNone, kPin };
+
 class Shard {
  public:
-  // Throws if an option is out of range or the memory is not there.
+  class Hold;
+
+  // With its rows on the host. Throws if an option is out of range or the memory is not there.
   explicit Shard(ShardOptions options);
+  virtual ~Shard() = default;
 
   // Batches must have passed their Check.
 
-  // A training lookup. `out` has bags.results() rows, and `ticket` Ticket::Ints(ids) numbers.
+  // Plan. Rows that it pins are neither evicted nor replaced until the plan lets go of them.
+  void Resolve(Plan& plan, const Moment& moment, Pinning pinning = Pinning::kNone);
+  // Read. `out` has bags.results() rows. An id that has lost its row since reads default_value.
+  void Read(Plan& plan, const Bags& bags, float* out);
+
+  // A training lookup: both of those at one moment. `ticket` has Ticket::Ints(ids) numbers.
   void Lookup(const Batch& batch, const Bags& bags, const Moment& moment, float* out,
               int32_t* ticket);
+  // A read-only lookup.
   void Read(const Batch& batch, const Bags& bags, float* out);
 
-  // One step of a rule. A row that it would leave not finite stays as it was, and is counted.
+  // Apply: one step of a rule. A row that it would leave not finite stays as it was, and is
+  // counted.
   void Update(const StateLayout& layout, Span<const float> hyper,
               const std::vector<Gradient>& gradients);
 
@@ -96,55 +107,110 @@ class Shard {
   // counts as new on purpose, and this gives true.
   bool KeepWeights();
 
+  // The name that deltas of it can count from, or "".
+  std::string Base();
+  // Whether it was restored, and has had no training lookup since.
+  bool IsJustLoaded();
+  // Whether a load gave up on it, and it has not been restored, cleared or trained since.
+  bool IsInterrupted();
+  void MarkInterrupted();
+
   // No other shard of this process has had or will have this number.
   int64_t serial() const { return serial_; }
   const ShardOptions& options() const { return options_; }
 
-  // The parts, for code that holds the lock itself. rows() throws if they live on a device.
-  FairLock& lock() { return lock_; }
-  Index& index() { return index_; }
-  Rows& rows();
-  Lineage& lineage() { return lineage_; }
-  Provenance& provenance() { return provenance_; }
-  void NoteUpsert(Origin origin);
-
-  // These warn if there is cause, once or at most once a minute. Call them without the lock.
-  void WarnAfterLookup(const Moment& moment, const Fresh& fresh);
-  void WarnAfterUpdate(int64_t nonfinite);
+  // These warn if there is cause, once or at most once a minute.
   // `use` is what reads it, such as "an export".
   void WarnIfNeverFilled(const char* use);
   // For an update on `own_lookups` lookups, in a job that has taken `job_step` steps.
   void WarnIfLeftBehind(int64_t job_step, int64_t own_lookups);
   // `sizes` are those of all the table's shards.
   void WarnIfSkewed(Span<const int64_t> sizes);
+
+ protected:
+  Shard(ShardOptions options, StoreKind kind);
+
+  // Throws if the store is of another kind.
+  template <class Store>
+  Store& store() const {
+    Store* const found = dynamic_cast<Store*>(store_.get());
+    if (found == nullptr) Fail(Code::kFailedPrecondition, Store::kElsewhere);
+    return *found;
+  }
+
+  // These need the lock.
+  void ResolveLocked(Plan& plan, const Moment& moment);
+  // Gives the rule whose state has had to make way, or "".
+  std::string UseLayout(const StateLayout& layout);
+  void CountStep(int64_t nonfinite);
+  void NoteUpsert(Origin origin);
+
+  // These must be called without it.
+  void WarnAfterLookup(const Moment& moment, const Turnover& turnover);
+  void WarnAfterUpdate(int64_t nonfinite);
   // Says nothing if there was no old rule.
   void WarnOfNewRule(const std::string& old_rule, const std::string& new_rule) const;
 
+  const ShardOptions options_;
+  FairLock lock_;
+  Index index_;
+
  private:
+  friend class Plan;
+
   struct Notices {
     RateLimit overflow, nonfinite;
     Once never_filled, left_behind, no_update, suspect_time, skew;
     std::atomic<int64_t> lookups{0}, first_run{0};  // Kept until the first update.
   };
 
+  void Advance(Plan& plan, Plan::Stage from, Plan::Stage to) const;
+  void ReadLocked(Plan& plan, const Bags& bags, float* out);
+  void Unpin(const Ticket& ticket);
+  std::string BaseLocked();
   bool HasBeenUsed() const;
   void WarnOfSuspectTime(std::optional<int64_t> time);
   std::vector<Ticket> ReadTickets(const std::vector<Gradient>& gradients) const;
-  int64_t ApplyGradient(const Ticket& ticket, const float* gradient, bool redeem,
-                        const RuleKernel& rule, const float* hyper);
+  int64_t ApplyGradient(const Ticket& ticket, const float* gradient, const RuleKernel& rule,
+                        const float* hyper);
   int64_t ApplyGradients(const std::vector<Ticket>& tickets, const std::vector<Gradient>& gradients,
                          const RuleKernel& rule, const float* hyper);
 
-  const ShardOptions options_;
   const int64_t serial_;
-  FairLock lock_;
-  Index index_;
-  std::optional<Rows> rows_;
+  const std::unique_ptr<RowStore> store_;
   Lineage lineage_;
   Provenance provenance_;
   bool has_had_weights_ = false;
   std::optional<Accumulator> accumulator_;
   Notices notices_;
+};
+
+// Keeps a shard to one user across many calls, as a snapshot or a restore must. Nothing else
+// reaches a shard's insides. Any thread may release it.
+class Shard::Hold {
+ public:
+  explicit Hold(std::shared_ptr<Shard> shard) : shard_(std::move(shard)), guard_(shard_->lock_) {}
+
+  const std::shared_ptr<Shard>& shard() const { return shard_; }
+  bool active() const { return guard_.owns_lock(); }
+  void Release();
+
+  // These throw once it is released.
+  Index& index() const { return held().index_; }
+  RowStore& store() const { return *held().store_; }
+  template <class Store>
+  Store& store() const {
+    return held().store<Store>();
+  }
+  Lineage& lineage() const { return held().lineage_; }
+  Provenance& provenance() const { return held().provenance_; }
+  std::string base() const { return held().BaseLocked(); }
+
+ private:
+  Shard& held() const;
+
+  std::shared_ptr<Shard> shard_;
+  std::unique_lock<FairLock> guard_;
 };
 
 // Throws unless the layout and the hyperparameters suit the rule.

@@ -1,7 +1,6 @@
 #include "core/table/snapshot.h"
 
 #include <algorithm>
-#include <shared_mutex>
 
 #include "core/base/error.h"
 #include "core/base/threads.h"
@@ -9,10 +8,10 @@
 namespace mxrec {
 namespace {
 
-std::string BaseLocked(Shard& shard) {
-  Index& index = shard.index();
-  const bool complete = index.rows().log().complete() && index.waiting().log().complete();
-  return complete ? shard.lineage().base : "";
+void MakeBase(const Shard::Hold& hold, const std::string& base) {
+  hold.index().rows().log().Commit();
+  hold.index().waiting().log().Commit();
+  hold.lineage().base = base;
 }
 
 template <class Map>
@@ -59,71 +58,38 @@ void WriteColumns(const RowRecord& row, int64_t i, const ColumnsOut& out) {
 
 }  // namespace
 
-std::string Base(Shard& shard) {
-  const std::shared_lock<FairLock> guard(shard.lock());
-  return BaseLocked(shard);
-}
-
-bool IsJustLoaded(Shard& shard) {
-  const std::shared_lock<FairLock> guard(shard.lock());
-  return shard.provenance().restored_tick == shard.index().counters().tick;
-}
-
-bool IsInterrupted(Shard& shard) {
-  const std::shared_lock<FairLock> guard(shard.lock());
-  const Provenance& provenance = shard.provenance();
-  return provenance.interrupted &&
-         provenance.restored_tick.value_or(0) == shard.index().counters().tick;
-}
-
-void MarkInterrupted(Shard& shard) {
-  const std::lock_guard<FairLock> guard(shard.lock());
-  const int64_t tick = shard.index().counters().tick;
-  shard.provenance().interrupted = true;
-  shard.provenance().restored_tick = tick > 0 ? std::optional<int64_t>(tick) : std::nullopt;
-}
-
-Shard& HeldShard::shard() const {
-  if (!guard_.owns_lock()) Fail(Code::kFailedPrecondition, "its snapshot or restore has ended");
-  return *shard_;
-}
-
-void HeldShard::Release() {
-  if (guard_.owns_lock()) guard_.unlock();
-}
-
-void HeldShard::CommitLocked(const std::string& base) {
-  shard_->index().rows().log().Commit();
-  shard_->index().waiting().log().Commit();
-  shard_->lineage().base = base;
+void HeldShard::CheckSlots(Span<const int32_t> slots) const {
+  for (const int32_t slot : slots) {
+    Require(slot >= 0 && slot < options().index.capacity, "there is no slot ", slot);
+  }
 }
 
 Snapshot::Snapshot(std::shared_ptr<Shard> shard, const std::string& since)
     : HeldShard(std::move(shard)),
-      incremental_(!since.empty() && since == BaseLocked(*shard_)),
-      mark_(++shard_->lineage().marks) {
-  shard_->index().MarkChanges();
+      incremental_(!since.empty() && since == hold_.base()),
+      mark_(++hold_.lineage().marks) {
+  hold_.index().MarkChanges();
 }
 
-int64_t Snapshot::row_count() const { return Count(shard().index().rows(), incremental_); }
+int64_t Snapshot::row_count() const { return Count(hold_.index().rows(), incremental_); }
 
-int64_t Snapshot::waiting_count() const { return Count(shard().index().waiting(), incremental_); }
+int64_t Snapshot::waiting_count() const { return Count(hold_.index().waiting(), incremental_); }
 
 std::vector<int32_t> Snapshot::NextRows(int64_t& cursor, int64_t most) const {
-  return Next(shard().index().rows(), incremental_, cursor, most);
+  return Next(hold_.index().rows(), incremental_, cursor, most);
 }
 
 std::vector<int32_t> Snapshot::NextWaiting(int64_t& cursor, int64_t most) const {
-  return Next(shard().index().waiting(), incremental_, cursor, most);
+  return Next(hold_.index().waiting(), incremental_, cursor, most);
 }
 
 void Snapshot::ReadRecords(Span<const int32_t> slots, const ColumnsOut& out) const {
-  const IdMap<RowRecord>& rows = shard().index().rows();
+  const IdMap<RowRecord>& rows = hold_.index().rows();
   for (int64_t i = 0; i < slots.size; ++i) WriteColumns(rows[slots[i]], i, out);
 }
 
 void Snapshot::ReadRows(Span<const int32_t> slots, float* values, float* state) const {
-  const Rows& rows = shard().rows();
+  const HostRows& rows = hold_.store<HostRows>();
   const int64_t dim = options().dim;
   const int64_t width = rows.layout().width();
   ParallelRanges(slots.size, 1024, slots.size, [&](int64_t i, int64_t end) {
@@ -135,7 +101,7 @@ void Snapshot::ReadRows(Span<const int32_t> slots, float* values, float* state) 
 }
 
 void Snapshot::ReadWaiting(Span<const int32_t> slots, const ColumnsOut& out) const {
-  Index& index = shard().index();
+  Index& index = hold_.index();
   const int64_t tick = index.counters().tick;
   for (int64_t i = 0; i < slots.size; ++i) {
     const WaitingRecord& record = index.waiting()[slots[i]];
@@ -146,24 +112,32 @@ void Snapshot::ReadWaiting(Span<const int32_t> slots, const ColumnsOut& out) con
 }
 
 Span<const int64_t> Snapshot::removed_rows() const {
-  return incremental_ ? shard().index().rows().log().removed() : Span<const int64_t>();
+  return incremental_ ? hold_.index().rows().log().removed() : Span<const int64_t>();
 }
 
 Span<const int64_t> Snapshot::removed_waiting() const {
-  return incremental_ ? shard().index().waiting().log().removed() : Span<const int64_t>();
+  return incremental_ ? hold_.index().waiting().log().removed() : Span<const int64_t>();
+}
+
+void Snapshot::LocateRows(Span<const int32_t> slots, const AllocateLocated& allocate,
+                          int32_t* state_rows) const {
+  CheckSlots(slots);
+  const DeviceRows& rows = hold_.store<DeviceRows>();
+  rows.Locate(hold_.index(), slots, allocate);
+  for (int64_t i = 0; i < slots.size; ++i) state_rows[i] = rows.StateRow(slots[i]);
 }
 
 void Snapshot::Commit(const std::string& base) {
-  Release();
-  const std::lock_guard<FairLock> guard(shard_->lock());
-  if (shard_->lineage().marks == mark_) CommitLocked(base);
+  Close();
+  const Shard::Hold hold(hold_.shard());
+  if (hold.lineage().marks == mark_) MakeBase(hold, base);
 }
 
 RowsAside::RowsAside(const Snapshot& snapshot)
-    : shard_(snapshot.shared()), records_(snapshot.row_count()) {
+    : shard_(snapshot.hold_.shard()), records_(snapshot.row_count()) {
   int64_t cursor = 0;
-  aside_ = shard_->rows().SetAside(snapshot.NextRows(cursor, INT32_MAX));
-  const IdMap<RowRecord>& rows = shard_->index().rows();
+  aside_ = snapshot.hold_.store<HostRows>().SetAside(snapshot.NextRows(cursor, INT32_MAX));
+  const IdMap<RowRecord>& rows = snapshot.hold_.index().rows();
   ParallelRanges(size(), 16384, size(), [&](int64_t i, int64_t end) {
     for (; i < end; ++i) records_[i] = rows[aside_->slots()[i]];
   });
@@ -184,17 +158,17 @@ Restore::Restore(std::shared_ptr<Shard> shard, const Counters& counters, const S
   MXREC_COUNTERS(MXREC_CHECK)
 #undef MXREC_CHECK
   Require(layout.width() <= 16 * kMostDim, "its state cannot be ", layout.width(), " wide");
-  if (options().holds_rows) shard_->rows().UseLayout(layout, 0);
-  StopLogging(shard_->index().rows());
-  StopLogging(shard_->index().waiting());
-  shard_->index().Clear();
-  shard_->index().counters() = counters;
-  shard_->lineage() = {"", shard_->lineage().marks + 1};
-  shard_->provenance() = {false, std::nullopt, true};
+  hold_.store().UseLayout(layout, 0);
+  StopLogging(hold_.index().rows());
+  StopLogging(hold_.index().waiting());
+  hold_.index().Clear();
+  hold_.index().counters() = counters;
+  hold_.lineage() = {"", hold_.lineage().marks + 1};
+  hold_.provenance() = {false, std::nullopt, true};
 }
 
 std::vector<int32_t> Restore::PutRecords(int64_t size, const ColumnsIn& in) {
-  Index& index = shard().index();
+  Index& index = hold_.index();
   std::vector<int32_t> slots(size);
   index.Claim({in.ids, size}, slots.data());
   for (int64_t i = 0; i < size; ++i) {
@@ -207,7 +181,7 @@ std::vector<int32_t> Restore::PutRecords(int64_t size, const ColumnsIn& in) {
 }
 
 void Restore::PutRows(Span<const int32_t> slots, const float* values, const float* state) {
-  const Rows& rows = shard().rows();
+  const HostRows& rows = hold_.store<HostRows>();
   const int64_t dim = options().dim;
   const int64_t width = rows.layout().width();
   ParallelRanges(slots.size, 1024, slots.size, [&](int64_t i, int64_t end) {
@@ -219,8 +193,14 @@ void Restore::PutRows(Span<const int32_t> slots, const float* values, const floa
   });
 }
 
+void Restore::NoteRowsWritten(Span<const int32_t> slots) {
+  CheckSlots(slots);
+  DeviceRows& rows = hold_.store<DeviceRows>();
+  for (const int32_t slot : slots) rows.NoteAll(slot);
+}
+
 void Restore::PutWaiting(int64_t size, const ColumnsIn& in) {
-  Index& index = shard().index();
+  Index& index = hold_.index();
   Counters& counters = index.counters();
   index.RemoveWaiting({in.ids, size});
   std::vector<WaitingRecord> records;
@@ -234,21 +214,21 @@ void Restore::PutWaiting(int64_t size, const ColumnsIn& in) {
   const auto same_id = [](const auto& a, const auto& b) { return a.id == b.id; };
   records.erase(std::unique(records.begin(), records.end(), same_id), records.end());
   forgot_counts_ |= static_cast<int64_t>(records.size()) > index.waiting().room();
-  Remember(std::move(records), counters.tick, counters.waiting_hand, index.waiting());
+  Remember({std::move(records)}, counters.tick, counters.waiting_hand, index.waiting());
 }
 
 void Restore::Commit(const std::string& base) {
-  shard().index().MarkChanges();
-  CommitLocked(forgot_counts_ ? "" : base);
-  shard_->provenance() = {false, shard_->index().counters().tick, false};
-  Release();
+  hold_.index().MarkChanges();
+  MakeBase(hold_, forgot_counts_ ? "" : base);
+  hold_.provenance() = {false, hold_.index().counters().tick, false};
+  hold_.Release();
 }
 
 void Restore::Close() {
-  if (!guard_.owns_lock()) return;
-  shard_->index().Clear();
-  shard_->index().counters() = {};
-  Release();
+  if (!hold_.active()) return;
+  hold_.index().Clear();
+  hold_.index().counters() = {};
+  hold_.Release();
 }
 
 }  // namespace mxrec

@@ -1,17 +1,17 @@
 // A shard's contents on their way to and from a checkpoint, in chunks of bounded size.
 //
-// Both classes hold the shard's lock from construction until Close, so a snapshot is one moment of
+// Both classes hold the shard from construction until Close, so a snapshot is one moment of
 // the shard and nobody sees it half restored. Each is for one thread at a time.
 #pragma once
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "core/base/buffer.h"
 #include "core/storage/aside.h"
+#include "core/storage/device_rows.h"
 #include "core/table/shard.h"
 
 namespace mxrec {
@@ -27,32 +27,21 @@ struct Columns {
 using ColumnsOut = Columns<int64_t, uint32_t>;
 using ColumnsIn = Columns<const int64_t, const uint32_t>;
 
-// The name that deltas of this shard can count from, or "".
-std::string Base(Shard& shard);
-
-// Whether it was restored, and has had no training lookup since.
-bool IsJustLoaded(Shard& shard);
-
-// Whether a load gave up on it, and it has not been restored, cleared or trained since.
-bool IsInterrupted(Shard& shard);
-void MarkInterrupted(Shard& shard);
-
 class HeldShard {
  public:
-  explicit HeldShard(std::shared_ptr<Shard> shard)
-      : shard_(std::move(shard)), guard_(shard_->lock()) {}
+  explicit HeldShard(std::shared_ptr<Shard> shard) : hold_(std::move(shard)) {}
 
-  // Throws once closed.
-  Shard& shard() const;
-  const ShardOptions& options() const { return shard_->options(); }
-  const std::shared_ptr<Shard>& shared() const { return shard_; }
+  const ShardOptions& options() const { return hold_.shard()->options(); }
+
+  // All else throws once it is closed.
+  const StateLayout& layout() const { return hold_.store().layout(); }
+  // If not, only the graph can move the rows, and Python does that by their slots.
+  bool has_host_rows() const { return dynamic_cast<HostRows*>(&hold_.store()) != nullptr; }
 
  protected:
-  void Release();
-  void CommitLocked(const std::string& base);
+  void CheckSlots(Span<const int32_t> slots) const;
 
-  std::shared_ptr<Shard> shard_;
-  std::unique_lock<FairLock> guard_;
+  Shard::Hold hold_;
 };
 
 class Snapshot : public HeldShard {
@@ -61,6 +50,8 @@ class Snapshot : public HeldShard {
   Snapshot(std::shared_ptr<Shard> shard, const std::string& since);
 
   bool incremental() const { return incremental_; }
+  const Counters& counters() const { return hold_.index().counters(); }
+  int64_t size() const { return hold_.index().rows().size(); }
   int64_t row_count() const;
   int64_t waiting_count() const;
 
@@ -72,16 +63,21 @@ class Snapshot : public HeldShard {
   void ReadRecords(Span<const int32_t> slots, const ColumnsOut& out) const;
   void ReadRows(Span<const int32_t> slots, float* values, float* state) const;
   void ReadWaiting(Span<const int32_t> slots, const ColumnsOut& out) const;
+  // For rows on a device: where they are, and the row of each one's state.
+  void LocateRows(Span<const int32_t> slots, const AllocateLocated& allocate,
+                  int32_t* state_rows) const;
 
   Span<const int64_t> removed_rows() const;
   Span<const int64_t> removed_waiting() const;
 
-  void Close() { Release(); }
+  void Close() { hold_.Release(); }
 
   // Makes this snapshot the base, unless a later one has been taken. Closes it.
   void Commit(const std::string& base);
 
  private:
+  friend class RowsAside;
+
   bool incremental_;
   int64_t mark_;
 };
@@ -113,6 +109,8 @@ class Restore : public HeldShard {
   // Adds or overwrites records, and gives their slots. Throws if they do not fit.
   std::vector<int32_t> PutRecords(int64_t size, const ColumnsIn& in);
   void PutRows(Span<const int32_t> slots, const float* values, const float* state);
+  // For rows on a device, once the graph has written them.
+  void NoteRowsWritten(Span<const int32_t> slots);
   void PutWaiting(int64_t size, const ColumnsIn& in);
 
   // Keeps what was put, as the base of that name unless counts were forgotten for want of room.

@@ -1,4 +1,4 @@
-// Shard::Update: sums each id's gradients in order of occurrence, and applies a rule once per id.
+// A shard's third stage, Apply: sums each id's gradients, and applies a rule once per id.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -7,22 +7,10 @@
 
 #include "core/base/error.h"
 #include "core/base/threads.h"
+#include "core/batch/sums.h"
 #include "core/table/shard.h"
 
 namespace mxrec {
-namespace {
-
-// The gradient of each group of one part.
-void SumPart(const Grouping& grouping, int64_t part, const float* gradient, int64_t dim,
-             float* sums) {
-  const int64_t start = grouping.starts[part];
-  std::fill_n(sums, grouping.sizes[part] * dim, 0.0f);
-  ActiveKernels().scatter_add(gradient, dim,
-                              {grouping.sources + start, grouping.starts[part + 1] - start},
-                              grouping.members + start, nullptr, sums);
-}
-
-}  // namespace
 
 void CheckRule(const RuleKernel& rule, const StateLayout& layout, Span<const float> hyper,
                int64_t dim) {
@@ -74,58 +62,54 @@ bool Shard::Accumulate(int64_t runs, const std::vector<Gradient>& gradients, int
   return true;
 }
 
+std::string Shard::UseLayout(const StateLayout& layout) {
+  const bool restarts = !store_->layout().Matches(layout);
+  const std::string old_rule = restarts ? store_->layout().rule : "";
+  store_->UseLayout(layout, index_.rows().slot_end());
+  if (restarts) {
+    index_.counters().step = 0;
+    lineage_ = {"", lineage_.marks + 1};  // Every row's state is new, so no delta would do.
+  }
+  return old_rule;
+}
+
+void Shard::CountStep(int64_t nonfinite) {
+  ++index_.counters().step;
+  index_.counters().nonfinite += nonfinite;
+}
+
 void Shard::Update(const StateLayout& layout, Span<const float> hyper,
                    const std::vector<Gradient>& gradients) {
   const RuleKernel& rule = FindRule(layout.rule);
   CheckRule(rule, layout, hyper, options_.dim);
-  Rows& storage = rows();
+  store<HostRows>();  // Throws before anything has changed.
   const std::vector<Ticket> tickets = ReadTickets(gradients);
 
   std::unique_lock<FairLock> guard(lock_);
-  const bool restarts = !storage.layout().Matches(layout);
-  const std::string old_rule = restarts ? storage.layout().rule : "";
-  storage.UseLayout(layout, index_.rows().slot_end());
-  Counters& counters = index_.counters();
-  if (restarts) {
-    counters.step = 0;
-    lineage_ = {"", lineage_.marks + 1};  // Every row's state is new, so no delta would do.
-  }
+  const std::string old_rule = UseLayout(layout);
   const int64_t nonfinite =
-      tickets.size() == 1
-          ? ApplyGradient(tickets[0], gradients[0].values.data, true, rule, hyper.data)
-          : ApplyGradients(tickets, gradients, rule, hyper.data);
-  ++counters.step;
-  counters.nonfinite += nonfinite;
+      tickets.size() == 1 ? ApplyGradient(tickets[0], gradients[0].values.data, rule, hyper.data)
+                          : ApplyGradients(tickets, gradients, rule, hyper.data);
+  CountStep(nonfinite);
   guard.unlock();
 
   WarnOfNewRule(old_rule, layout.rule);
   WarnAfterUpdate(nonfinite);
 }
 
-// Sums and updates one part at a time, while its sums are in the cache.
-int64_t Shard::ApplyGradient(const Ticket& ticket, const float* gradient, bool redeem,
-                             const RuleKernel& rule, const float* hyper) {
-  const Grouping& grouping = ticket.grouping;
+int64_t Shard::ApplyGradient(const Ticket& ticket, const float* gradient, const RuleKernel& rule,
+                             const float* hyper) {
+  const HostRows& rows = store<HostRows>();
   const int64_t dim = options_.dim;
   std::atomic<int64_t> nonfinite{0};
-  ParallelFor(grouping.parts, ticket.header->ids, [&](int64_t part) {
-    const int64_t size = grouping.sizes[part];
-    const Buffer<int32_t> slots(size);
-    const Buffer<float> sums(size * dim);
-    if (redeem) {
-      index_.Redeem(ticket, part, slots.data());
-    } else {
-      std::copy_n(ticket.slots + grouping.starts[part], size, slots.data());
-    }
-    SumPart(grouping, part, gradient, dim, sums.data());
-    rows_->BeforeWriting({slots.data(), size});
-    nonfinite += rule.update({{slots.data(), size},
-                              sums.data(),
-                              rows_->values(0),
-                              rows_->state(0),
-                              dim,
-                              hyper,
-                              index_.counters().step + 1});
+  SumGroups(ticket.grouping, gradient, dim, [&](int64_t part, const float* sums) {
+    const Buffer<int32_t> buffer(ticket.grouping.sizes[part]);
+    index_.Redeem(ticket, part, buffer.data());
+    const Span<const int32_t> slots(buffer.data(), ticket.grouping.sizes[part]);
+    if (!index_.IsCurrent(ticket)) index_.NoteChanges(slots);
+    rows.BeforeWriting(slots);
+    nonfinite += rule.update(
+        {slots, sums, rows.values(0), rows.state(0), dim, hyper, index_.counters().step + 1});
   });
   return nonfinite;
 }
@@ -135,12 +119,14 @@ int64_t Shard::ApplyGradients(const std::vector<Ticket>& tickets,
                               const std::vector<Gradient>& gradients, const RuleKernel& rule,
                               const float* hyper) {
   const int64_t dim = options_.dim;
-  std::vector<std::pair<size_t, int64_t>> parts;  // A ticket and one of its parts.
+  std::vector<int64_t> first_parts;  // Of each ticket, among all tickets' parts.
   std::vector<int64_t> offsets = {0};
-  for (size_t t = 0; t < tickets.size(); ++t) {
-    for (int64_t part = 0; part < tickets[t].grouping.parts; ++part) {
-      parts.emplace_back(t, part);
-      offsets.push_back(offsets.back() + tickets[t].grouping.sizes[part]);
+  bool all_current = true;
+  for (const Ticket& ticket : tickets) {
+    first_parts.push_back(offsets.size() - 1);
+    all_current &= index_.IsCurrent(ticket);
+    for (int64_t part = 0; part < ticket.grouping.parts; ++part) {
+      offsets.push_back(offsets.back() + ticket.grouping.sizes[part]);
     }
   }
   const int64_t size = offsets.back();
@@ -149,25 +135,28 @@ int64_t Shard::ApplyGradients(const std::vector<Ticket>& tickets,
   const Buffer<float> sums(size * dim);
   const Batch batch = {{wide_slots.data(), size}, {}, kAbsent};
   batch.Check();
-  // One at a time, as two tickets may name one record.
-  for (size_t i = 0; i < parts.size(); ++i) {
-    index_.Redeem(tickets[parts[i].first], parts[i].second, &slots[offsets[i]]);
-  }
-  ParallelFor(parts.size(), size, [&](int64_t i) {
-    const auto [t, part] = parts[i];
-    SumPart(tickets[t].grouping, part, gradients[t].values.data, dim, &sums[offsets[i] * dim]);
-    std::copy(&slots[offsets[i]], &slots[offsets[i + 1]], &wide_slots[offsets[i]]);
+  ParallelFor(tickets.size(), size, [&](int64_t t) {
+    const auto keep = [&](int64_t part, const float* own) {
+      const int64_t begin = offsets[first_parts[t] + part],
+                    end = offsets[first_parts[t] + part + 1];
+      index_.Redeem(tickets[t], part, &slots[begin]);
+      std::copy(&slots[begin], &slots[end], &wide_slots[begin]);
+      std::copy_n(own, (end - begin) * dim, &sums[begin * dim]);
+    };
+    SumGroups(tickets[t].grouping, gradients[t].values.data, dim, keep);
   });
 
   const Buffer<int32_t> memory(Ticket::Ints(size));
   const Ticket merged = Ticket::In(memory.data(), size);
-  *merged.header = {serial_, 0, size, size};
+  *merged.header = {serial_, index_.epoch(), size, size};
   Groups groups(batch, merged.grouping);
   ParallelFor(merged.grouping.parts, size, [&](int64_t part) {
     const Span<const int64_t> distinct = groups.Form(part);
-    std::copy(distinct.begin(), distinct.end(), merged.slots + merged.grouping.starts[part]);
+    int32_t* const own = merged.slots + merged.grouping.starts[part];
+    std::copy(distinct.begin(), distinct.end(), own);
+    if (!all_current) index_.NoteChanges({own, distinct.size});
   });
-  return ApplyGradient(merged, sums.data(), false, rule, hyper);
+  return ApplyGradient(merged, sums.data(), rule, hyper);
 }
 
 }  // namespace mxrec

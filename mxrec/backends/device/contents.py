@@ -71,8 +71,6 @@ class DeviceSnapshot(IndexSnapshot):
     def __init__(self, held: Any, sess: tf.Session, mover: Mover) -> None:
         super().__init__(held)
         self._sess, self._mover = sess, mover
-        rule, first_state = core.device_layout(held)
-        self.progress = dataclasses.replace(self.progress, rule=rule, first_state=first_state)
 
     def rows(self, chunk_rows: int) -> Iterator[Chunk]:
         return map(self._with_rows, super().rows(chunk_rows))
@@ -101,7 +99,6 @@ class DeviceRestore(IndexRestore):
         super().__init__(held)
         self._sess, self._mover = sess, mover
         self._state = mover.matrices.holding(len(progress.first_state)) or []
-        core.device_use_layout(held, progress.rule, progress.first_state)
 
     def put_rows(self, chunk: Chunk) -> None:
         slots = self._held.put_rows(chunk)

@@ -1,0 +1,63 @@
+#include "core/storage/device_rows.h"
+
+#include <vector>
+
+#include "core/base/threads.h"
+
+namespace mxrec {
+namespace {
+
+constexpr int32_t kZerosPlace = 0, kDefaultPlace = 1;
+constexpr int64_t kPositionsPerTask = 4096;
+
+}  // namespace
+
+int64_t DeviceRows::bytes() const {
+  const int64_t floats = (int64_t{spare_row()} + 1) * (options_.dim + layout().width());
+  return marks_.bytes() + floats * sizeof(float);
+}
+
+void DeviceRows::Start(const Turnover& fresh) {
+  const int64_t block_rows =
+      std::max<int64_t>(options_.first_values.block.size() / options_.dim, 1);
+  const int64_t size = fresh.slots.size();
+  ParallelRanges(size, 1024, size, [&](int64_t i, int64_t end) {
+    for (; i < end; ++i)
+      marks_[fresh.slots[i]] = kUnwritten + (fresh.first_ordinal + i) % block_rows;
+  });
+}
+
+void DeviceRows::RestartState(const StateLayout&, int64_t slot_end) {
+  for (int64_t slot = 0; slot < slot_end; ++slot) marks_[slot] = std::max(marks_[slot], kStateless);
+}
+
+void DeviceRows::Locate(const Index& index, Span<const int32_t> slots,
+                        const AllocateLocated& allocate) const {
+  const auto is_unwritten = [&](int32_t slot) { return slot >= 0 && !HasValues(slot); };
+  // The first of the extras that each task fills.
+  std::vector<int64_t> starts(slots.size / kPositionsPerTask + 2);
+  ParallelRanges(slots.size, kPositionsPerTask, slots.size, [&](int64_t begin, int64_t end) {
+    starts[begin / kPositionsPerTask + 1] =
+        std::count_if(slots.data + begin, slots.data + end, is_unwritten);
+  });
+  for (size_t task = 1; task < starts.size(); ++task) starts[task] += starts[task - 1];
+
+  const int64_t dim = options_.dim;
+  const Located out = allocate(slots.size, starts.back());
+  std::fill_n(out.extras + kZerosPlace * dim, dim, 0.0f);
+  std::fill_n(out.extras + kDefaultPlace * dim, dim, options_.default_value);
+  ParallelRanges(slots.size, kPositionsPerTask, slots.size, [&](int64_t i, int64_t end) {
+    int64_t next = kFixedExtras + starts[i / kPositionsPerTask];
+    for (; i < end; ++i) {
+      const int32_t slot = slots[i];
+      out.slots[i] = slot < 0 || is_unwritten(slot) ? neutral_row() : slot;
+      out.places[i] = slot == kAbsent ? kDefaultPlace : kZerosPlace;
+      if (!is_unwritten(slot)) continue;
+      options_.first_values.Write(index.rows()[slot].id, marks_[slot] - kUnwritten, dim,
+                                  out.extras + next * dim);
+      out.places[i] = static_cast<int32_t>(next++);
+    }
+  });
+}
+
+}  // namespace mxrec

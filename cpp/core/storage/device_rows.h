@@ -1,0 +1,69 @@
+// DeviceRows: the host's side of a row store whose rows lie in TensorFlow variables on a device.
+//
+// It turns slots into row numbers for stock gathers and scatters, which run later, in an order that
+// the host does not control, or not at all if the run fails. So starting a row never writes to the
+// device. A new id's row stays on the host, as the recipe for its first values, until an update or
+// upsert has written it and says so. Whatever a slot held before is never read, however lookups
+// interleave.
+//
+// The device's matrices have two rows after the last slot. `neutral_row` is read in place of what
+// is not there: it holds zeros, or a new row's optimizer state. `spare_row` takes the writes of
+// padding and is never read.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+
+#include "core/base/memory.h"
+#include "core/storage/row_store.h"
+
+namespace mxrec {
+
+// Row i is device[slots[i]] + extras[places[i]], of which one term is zeros.
+struct Located {
+  int32_t* slots;
+  int32_t* places;
+  float* extras;  // Zeros, default_value, and then first values.
+};
+inline constexpr int64_t kFixedExtras = 2;
+
+// Gives room for `rows` rows, `unwritten` of which need first values.
+using AllocateLocated = std::function<Located(int64_t rows, int64_t unwritten)>;
+
+class DeviceRows final : public RowStore {
+ public:
+  static constexpr const char* kElsewhere = "its rows are on the host, not on a device";
+
+  explicit DeviceRows(const RowOptions& options) : options_(options), marks_(options.capacity) {}
+  static int64_t HostBytes(int64_t capacity, int64_t) { return capacity * sizeof(int32_t); }
+
+  int64_t bytes() const override;
+  void Start(const Turnover& turnover) override;
+
+  int32_t neutral_row() const { return static_cast<int32_t>(options_.capacity); }
+  int32_t spare_row() const { return neutral_row() + 1; }
+
+  void Locate(const Index& index, Span<const int32_t> slots, const AllocateLocated& allocate) const;
+
+  // What the device has of a slot.
+  bool HasValues(int32_t slot) const { return marks_[slot] < kUnwritten; }
+  bool HasAll(int32_t slot) const { return marks_[slot] == kWritten; }
+  void NoteValues(int32_t slot) { marks_[slot] = std::min(marks_[slot], kStateless); }
+  void NoteAll(int32_t slot) { marks_[slot] = kWritten; }
+
+  // The row from which a slot's state is read.
+  int32_t StateRow(int32_t slot) const { return slot >= 0 && HasAll(slot) ? slot : neutral_row(); }
+
+ private:
+  // A slot's mark says what the device has of it. From kUnwritten up it has nothing, and the rest
+  // of the number tells which row of the initializer's block the id was given.
+  static constexpr int32_t kWritten = 0, kStateless = 1, kUnwritten = 2;
+
+  void RestartState(const StateLayout& layout, int64_t slot_end) override;
+
+  const RowOptions options_;
+  Array<int32_t> marks_;
+};
+
+}  // namespace mxrec

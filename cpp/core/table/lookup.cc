@@ -1,0 +1,106 @@
+// A shard's first two stages, Plan and Read.
+#include <mutex>
+#include <shared_mutex>
+#include <utility>
+
+#include "core/base/error.h"
+#include "core/base/threads.h"
+#include "core/table/shard.h"
+
+namespace mxrec {
+
+Plan::Plan(Shard& shard, const Batch& batch, int32_t* ticket)
+    : shard_(shard), ticket_(Ticket::In(ticket, batch.ids.size)), groups_(batch, ticket_.grouping) {
+  *ticket_.header = {shard.serial(), 0, batch.ids.size, batch.ids.size};
+}
+
+void Plan::Unpin() {
+  if (std::exchange(pinned_, false)) shard_.Unpin(ticket_);
+}
+
+void Plan::PointAt(const Bags& bags) {
+  if (!bags.pooled()) return;
+  ticket_.header->gradient_rows = bags.results();
+  const Buffer<int32_t> bag_of = bags.ResultRows();
+  int32_t* sources = ticket_.grouping.sources;
+  const int64_t size = ticket_.grouping.starts[ticket_.grouping.parts];
+  ParallelRanges(size, 4096, size, [&](int64_t i, int64_t end) {
+    for (; i < end; ++i) sources[i] = bag_of[sources[i]];
+  });
+}
+
+void Shard::Advance(Plan& plan, Plan::Stage from, Plan::Stage to) const {
+  Require(&plan.shard_ == this, "the plan is another table's");
+  Require(plan.stage_ == from, "a plan is resolved once, and then read once");
+  plan.stage_ = to;
+}
+
+void Shard::ResolveLocked(Plan& plan, const Moment& moment) {
+  Advance(plan, Plan::Stage::kSplit, Plan::Stage::kSpoiled);
+  plan.turnover_ = index_.Resolve(plan.groups_, moment, plan.ticket_);
+  store_->Start(plan.turnover_);
+  plan.stage_ = Plan::Stage::kResolved;
+}
+
+void Shard::Resolve(Plan& plan, const Moment& moment, Pinning pinning) {
+  std::unique_lock<FairLock> guard(lock_);
+  if (pinning == Pinning::kPin) index_.ReservePins();
+  ResolveLocked(plan, moment);
+  if (pinning == Pinning::kPin) {
+    index_.Pin(plan.ticket_);
+    plan.pinned_ = true;
+  }
+  guard.unlock();
+  WarnAfterLookup(moment, plan.turnover_);
+}
+
+void Shard::Unpin(const Ticket& ticket) {
+  const std::lock_guard<FairLock> guard(lock_);
+  index_.Unpin(ticket);
+}
+
+void Shard::ReadLocked(Plan& plan, const Bags& bags, float* out) {
+  const Ticket& ticket = plan.ticket_;
+  Require(bags.positions() == ticket.header->ids, "the bags are not those of the plan's batch");
+  Advance(plan, Plan::Stage::kResolved, Plan::Stage::kRead);
+  if (!index_.IsCurrent(ticket)) {
+    const Buffer<int32_t> slots(ticket.header->ids);
+    ParallelFor(ticket.grouping.parts, ticket.header->ids, [&](int64_t part) {
+      index_.Redeem(ticket, part, &slots[ticket.grouping.starts[part]]);
+      plan.groups_.Spread(part, slots.data());
+    });
+  }
+  ReadRows(
+      store<HostRows>().source(), bags,
+      [&](int64_t begin, int64_t end, int32_t* slots) { plan.Slots(begin, end, slots); }, out);
+}
+
+void Shard::Read(Plan& plan, const Bags& bags, float* out) {
+  std::shared_lock<FairLock> guard(lock_);
+  ReadLocked(plan, bags, out);
+  guard.unlock();
+  plan.PointAt(bags);
+}
+
+void Shard::Lookup(const Batch& batch, const Bags& bags, const Moment& moment, float* out,
+                   int32_t* ticket) {
+  store<HostRows>();  // Throws before anything has changed.
+  Plan plan(*this, batch, ticket);
+  std::unique_lock<FairLock> guard(lock_);
+  ResolveLocked(plan, moment);
+  ReadLocked(plan, bags, out);
+  guard.unlock();
+  plan.PointAt(bags);
+  WarnAfterLookup(moment, plan.turnover_);
+}
+
+void Shard::Read(const Batch& batch, const Bags& bags, float* out) {
+  WarnIfNeverFilled("a read-only lookup");
+  const std::shared_lock<FairLock> guard(lock_);
+  ReadRows(
+      store<HostRows>().source(), bags,
+      [&](int64_t begin, int64_t end, int32_t* slots) { index_.Find(batch, begin, end, slots); },
+      out);
+}
+
+}  // namespace mxrec

@@ -1,0 +1,36 @@
+// A shard's options, and the names by which they come from Python: those of ShardSpec's fields.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/index/index.h"
+#include "core/storage/row_store.h"
+
+namespace mxrec {
+
+struct ShardOptions {
+  std::string name;
+  int64_t dim = 1;
+  float default_value = 0;
+  IndexOptions index;
+  FirstValues first_values;
+
+  // Calls visit(name, field) for each option that is a number, with the range of one that has any.
+  template <class Visit>
+  void ForEachNumber(const Visit& visit) {
+    visit("dim", dim, 1, kMostDim);
+    visit("capacity", index.capacity, 1, 1'000'000'000);
+    visit("admission_capacity", index.admission_capacity, 0, INT32_MAX);
+    visit("min_used_times", index.min_used_times, 0, INT32_MAX);
+    visit("max_cold_secs", index.max_cold_secs);
+    visit("default_value", default_value);
+    visit("center", first_values.random.center);
+    visit("scale", first_values.random.scale);
+    visit("seed", first_values.random.seed);
+    visit("shards", first_values.shards, 1, INT32_MAX);
+    visit("shard", first_values.shard, 0, first_values.shards - 1);
+  }
+};
+
+}  // namespace mxrec

@@ -1,0 +1,18 @@
+// A shard's options, from the inputs of MxrecCreate.
+#pragma once
+
+#include "core/table/options.h"
+#include "ops/kernel.h"
+
+namespace mxrec {
+
+struct CreateInputs {
+  ShardOptions options;
+  bool on_device;
+};
+
+// The first input has a line for each option. `name=word` gives a word; `name:int` and `name:float`
+// take the next number of the second and of the third input. Throws unless each option comes once.
+CreateInputs ReadCreateInputs(Context& context);
+
+}  // namespace mxrec
