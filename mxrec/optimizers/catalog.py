@@ -4,14 +4,19 @@ Each number is a float, a scalar tensor or a callable of no arguments, and the r
 Keras `LearningRateSchedule`. Below, `g` is the sum of an id's gradients and `w` its row; rows that
 no lookup read do not change. With `accumulation_steps=n`, the last of every `n` runs takes the
 step, and `g` is the mean over those runs.
+
+Before each class is its rule in stock ops, for ordinary variables and for rows on a device; `Rule`
+describes the arguments. Its twin in cpp/core/kernels/rules.inc has the same hyperparameters in the
+same order.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, List, Tuple
+
+import tensorflow.compat.v1 as tf
 
 from mxrec.backends.interface import Rule
-from mxrec.optimizers import rules
 from mxrec.optimizers.base import SparseOptimizer
 from mxrec.optimizers.hyperparameters import (
     ANY,
@@ -22,7 +27,27 @@ from mxrec.optimizers.hyperparameters import (
     POSITIVE,
     UP_TO_TEN,
 )
-from mxrec.runtime import checks
+from mxrec.runtime import checks, compat
+
+Tensors = List[tf.Tensor]
+Updated = Tuple[tf.Tensor, Tensors]
+
+
+def _moments(state: Tensors, g: tf.Tensor, beta_1: tf.Tensor, beta_2: tf.Tensor) -> Tensors:
+    return [beta_1 * state[0] + (1 - beta_1) * g, beta_2 * state[1] + (1 - beta_2) * g * g]
+
+
+def _adamw(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tensor) -> Updated:
+    rate, beta_1, beta_2, epsilon, decay = hyper
+    m, v = _moments(state, g, beta_1, beta_2)
+    size = rate / (1 - beta_1**t)
+    return (1 - rate * decay) * w - size * m / (tf.sqrt(v / (1 - beta_2**t)) + epsilon), [m, v]
+
+
+def _adamw_row(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tensor) -> Updated:
+    steps = state[2] + 1
+    w, moments = _adamw(w, state, g, hyper, steps)
+    return w, [*moments, steps]
 
 
 class AdamWOptimizer(SparseOptimizer):
@@ -49,9 +74,9 @@ class AdamWOptimizer(SparseOptimizer):
         accumulation_steps: int = 1,
     ) -> None:
         if checks.choice("bias_correction", bias_correction, ("global", "row")) == "row":
-            rule = Rule("adamw_row", (0.0, 0.0), (0.0,), rules.adamw_row)
+            rule = Rule("adamw_row", (0.0, 0.0), (0.0,), _adamw_row)
         else:
-            rule = Rule("adamw", (0.0, 0.0), (), rules.adamw)
+            rule = Rule("adamw", (0.0, 0.0), (), _adamw)
         numbers = {
             "learning_rate": (learning_rate, UP_TO_TEN),
             "beta_1": (beta_1, BETA),
@@ -61,6 +86,10 @@ class AdamWOptimizer(SparseOptimizer):
         }
         super().__init__(rule, ("m", "v", "row_steps"), numbers, False, name, accumulation_steps)
         self._settings = {"bias_correction": bias_correction}
+
+
+def _sgd(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tensor) -> Updated:
+    return w - hyper[0] * g, []
 
 
 class SGDOptimizer(SparseOptimizer):
@@ -76,8 +105,14 @@ class SGDOptimizer(SparseOptimizer):
     ) -> None:
         numbers = {"learning_rate": (learning_rate, ANY)}
         super().__init__(
-            Rule("sgd", (), (), rules.sgd), (), numbers, use_locking, name, accumulation_steps
+            Rule("sgd", (), (), _sgd), (), numbers, use_locking, name, accumulation_steps
         )
+
+
+def _momentum(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tensor) -> Updated:
+    rate, decay, nesterov = hyper
+    velocity = decay * state[0] + g
+    return w - rate * compat.where(nesterov > 0, g + decay * velocity, velocity), [velocity]
 
 
 class MomentumOptimizer(SparseOptimizer):
@@ -98,9 +133,14 @@ class MomentumOptimizer(SparseOptimizer):
             "momentum": (momentum, ANY),
             "use_nesterov": (float(checks.boolean("use_nesterov", use_nesterov)), ANY),
         }
-        rule = Rule("momentum", (0.0,), (), rules.momentum)
+        rule = Rule("momentum", (0.0,), (), _momentum)
         super().__init__(rule, ("momentum",), numbers, use_locking, name, accumulation_steps)
         self._settings = {"use_nesterov": bool(use_nesterov)}
+
+
+def _adagrad(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tensor) -> Updated:
+    squares = state[0] + g * g
+    return w - hyper[0] * g / tf.sqrt(squares), [squares]
 
 
 class AdagradOptimizer(SparseOptimizer):
@@ -123,7 +163,14 @@ class AdagradOptimizer(SparseOptimizer):
 
     @staticmethod
     def _rule_from(first: float) -> Rule:
-        return Rule("adagrad", (first,), (), rules.adagrad)
+        return Rule("adagrad", (first,), (), _adagrad)
+
+
+def _row_wise_adagrad(
+    w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tensor
+) -> Updated:
+    squares = state[0] + tf.reduce_mean(g * g, axis=1, keepdims=True)
+    return w - hyper[0] / tf.sqrt(squares) * g, [squares]
 
 
 class RowWiseAdagradOptimizer(AdagradOptimizer):
@@ -148,7 +195,14 @@ class RowWiseAdagradOptimizer(AdagradOptimizer):
 
     @staticmethod
     def _rule_from(first: float) -> Rule:
-        return Rule("row_wise_adagrad", (), (first,), rules.row_wise_adagrad)
+        return Rule("row_wise_adagrad", (), (first,), _row_wise_adagrad)
+
+
+def _adam(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tensor) -> Updated:
+    rate, beta_1, beta_2, epsilon = hyper
+    m, v = _moments(state, g, beta_1, beta_2)
+    size = rate * tf.sqrt(1 - beta_2**t) / (1 - beta_1**t)
+    return w - size * m / (tf.sqrt(v) + epsilon), [m, v]
 
 
 class AdamOptimizer(SparseOptimizer):
@@ -173,8 +227,17 @@ class AdamOptimizer(SparseOptimizer):
             "beta2": (beta2, BETA),
             "epsilon": (epsilon, POSITIVE),
         }
-        rule = Rule("adam", (0.0, 0.0), (), rules.adam)
+        rule = Rule("adam", (0.0, 0.0), (), _adam)
         super().__init__(rule, ("m", "v"), numbers, use_locking, name, accumulation_steps)
+
+
+def _ftrl(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tensor) -> Updated:
+    rate, power, l1, l2, shrinkage, beta = hyper
+    squares = state[0] + g * g
+    raised = squares**-power
+    linear = state[1] + (g + 2 * shrinkage * w - (raised - state[0] ** -power) / rate * w)
+    excess = tf.minimum(tf.maximum(linear, -l1), l1) - linear
+    return tf.div_no_nan(excess, (raised + beta) / rate + 2 * l2), [squares, linear]
 
 
 class FtrlOptimizer(SparseOptimizer):
@@ -205,10 +268,20 @@ class FtrlOptimizer(SparseOptimizer):
             "l2_shrinkage_regularization_strength": (l2_shrinkage_regularization_strength, ANY),
             "beta": (0.0 if beta is None else beta, ANY),
         }
-        rule = Rule("ftrl", (first, 0.0), (), rules.ftrl)
+        rule = Rule("ftrl", (first, 0.0), (), _ftrl)
         super().__init__(rule, ("accum", "linear"), numbers, use_locking, name, accumulation_steps)
         self._settings = {"initial_accumulator_value": first}
         self._slot_variable_names = {"accum": accum_name, "linear": linear_name}
+
+
+def _rmsprop(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tensor) -> Updated:
+    """Also `rmsprop_centered`, whose state has the mean gradient as its third vector."""
+    rate, decay, momentum, epsilon = hyper
+    squares = decay * state[0] + (1 - decay) * g * g
+    means = [decay * mean + (1 - decay) * g for mean in state[2:]]
+    spread = squares - means[0] * means[0] if means else squares
+    step = momentum * state[1] + rate * g / tf.sqrt(spread + epsilon)
+    return w - step, [squares, step, *means]
 
 
 class RMSPropOptimizer(SparseOptimizer):
@@ -232,9 +305,9 @@ class RMSPropOptimizer(SparseOptimizer):
         accumulation_steps: int = 1,
     ) -> None:
         if checks.boolean("centered", centered):
-            rule = Rule("rmsprop_centered", (1.0, 0.0, 0.0), (), rules.rmsprop)
+            rule = Rule("rmsprop_centered", (1.0, 0.0, 0.0), (), _rmsprop)
         else:
-            rule = Rule("rmsprop", (1.0, 0.0), (), rules.rmsprop)
+            rule = Rule("rmsprop", (1.0, 0.0), (), _rmsprop)
         numbers = {
             "learning_rate": (learning_rate, ANY),
             "decay": (decay, FRACTION),
@@ -244,6 +317,13 @@ class RMSPropOptimizer(SparseOptimizer):
         slots = ("rms", "momentum", "mg")
         super().__init__(rule, slots, numbers, use_locking, name, accumulation_steps)
         self._settings = {"centered": bool(centered)}
+
+
+def _adadelta(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tensor) -> Updated:
+    rate, rho, epsilon = hyper
+    squares = rho * state[0] + (1 - rho) * g * g
+    step = tf.sqrt(state[1] + epsilon) / tf.sqrt(squares + epsilon) * g
+    return w - rate * step, [squares, rho * state[1] + (1 - rho) * step * step]
 
 
 class AdadeltaOptimizer(SparseOptimizer):
@@ -268,6 +348,6 @@ class AdadeltaOptimizer(SparseOptimizer):
             "rho": (rho, FRACTION),
             "epsilon": (epsilon, POSITIVE),
         }
-        rule = Rule("adadelta", (0.0, 0.0), (), rules.adadelta)
+        rule = Rule("adadelta", (0.0, 0.0), (), _adadelta)
         slots = ("accum", "accum_update")
         super().__init__(rule, slots, numbers, use_locking, name, accumulation_steps)

@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 import mxrec
 from mxrec import doctor
 from mxrec.ascend import placement
-from mxrec.optimizers import rules
+from mxrec.optimizers import catalog
 from mxrec.runtime import native, state
 from tests.environment import newest_only
 
@@ -37,7 +37,7 @@ def test_a_sound_installation_passes(capsys):
 
 @newest_only
 def test_wrong_arithmetic_on_the_device_fails(capsys, monkeypatch):
-    monkeypatch.setattr(rules, "adamw", lambda w, state, g, hyper, t: (w - 0.05 * g, state))
+    monkeypatch.setattr(catalog, "_adamw", lambda w, state, g, hyper, t: (w - 0.05 * g, state))
     status, report = examine(capsys)
     assert status == 1
     assert "pass" in report["first values"]
