@@ -9,9 +9,11 @@ import threading
 from typing import Mapping
 
 from mxrec._version import __version__
+from mxrec.ascend import environment
 from mxrec.distributed import stopping, world
-from mxrec.runtime import ascend, checks, config, copies, cores, launcher, native, state
-from mxrec.table import spec
+from mxrec.runtime import checks, config, copies, cores, launcher, native, state
+from mxrec.specs.table import CONFIGURABLE
+from mxrec.table.arguments import check_configured
 
 _logger = logging.getLogger("mxrec")
 _lock = threading.RLock()
@@ -33,7 +35,7 @@ def init(toml_path: str | os.PathLike[str] | None = None) -> None:
             raise RuntimeError("mxrec is already started; call mxrec.shutdown() to start afresh")
         settings, warnings = (config.Config(), []) if toml_path is None else _load(toml_path)
         layout = launcher.layout(os.environ)
-        variables, more_warnings = ascend.environment(
+        variables, more_warnings = environment.for_rank(
             settings.use_ranktable, settings.cm_node_info, layout, os.environ
         )
         warnings += copies.warnings(layout, os.environ, "ASCEND_DEVICE_ID" in variables)
@@ -75,11 +77,6 @@ def get_local_rank_size() -> int:
     return _layout().local_size
 
 
-def version() -> str:
-    """The version of mxrec, as in `mxrec.__version__`."""
-    return __version__
-
-
 def _layout() -> state.Runtime | launcher.Layout:
     return state.current() if state.is_started() else launcher.layout(os.environ)
 
@@ -88,9 +85,9 @@ def _load(toml_path: str | os.PathLike[str]) -> tuple[config.Config, list[str]]:
     path = checks.path("toml_path", toml_path)
     where = f'config file "{path}"'
     try:
-        settings, warnings = config.load(path, spec.CONFIGURABLE)
+        settings, warnings = config.load(path, CONFIGURABLE)
         for name, arguments in settings.tables.items():
-            spec.check_configured(name, arguments)
+            check_configured(name, arguments)
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
     return settings, [f"{where}: {warning}" for warning in warnings]
@@ -99,7 +96,7 @@ def _load(toml_path: str | os.PathLike[str]) -> tuple[config.Config, list[str]]:
 def _resolve(settings: config.Config, layout: launcher.Layout) -> state.Runtime:
     backend = settings.backend
     if backend == "auto":
-        backend = "device" if ascend.installed_adapter() else "native"
+        backend = "device" if environment.installed_adapter() else "native"
     return state.Runtime(
         config=settings,
         backend=backend,

@@ -11,66 +11,10 @@ import abc
 import dataclasses
 from typing import Any, Callable, ContextManager, NamedTuple, Sequence
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.contents import Contents
-from mxrec.runtime import checks
-
-MOST_DIM = 512
-STATS = (
-    "size",
-    "capacity",
-    "bytes",
-    "lookups",
-    "hits",
-    "admitted",
-    "rejected",
-    "overflowed",
-    "evicted",
-    "nonfinite",
-)
-ON_FULL = ("default", "lru", "lfu", "error")
-DISTRIBUTIONS = ("block", "uniform", "normal", "truncated_normal", "matrix")
-
-
-@dataclasses.dataclass(frozen=True)
-class FirstValues:
-    """How a new id gets its row.
-
-    A random distribution gives `center + scale * x`, where `x` depends on the seed, the table's
-    name and the id alone. `"block"` hands out the rows of `block()`, a `[k, dim]` tensor, in turn.
-    So does `"matrix"`, but for the ids from 0 to `k - 1`, which get the row of their number.
-    """
-
-    distribution: str
-    center: float = 0.0
-    scale: float = 1.0
-    seed: int = 0
-    block: Callable[[], tf.Tensor] | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class ShardSpec:
-    """One rank's part of a table: shard number `part` of `parts`. All values are checked."""
-
-    name: str
-    dim: int
-    capacity: int
-    admission_capacity: int
-    min_used_times: int
-    max_cold_secs: int
-    on_full: str
-    default_value: float
-    first_values: FirstValues
-    part: int = 0
-    parts: int = 1
-    # The ids and rows that a new shard gets from its init op.
-    weights: tuple[np.ndarray, np.ndarray] | None = dataclasses.field(default=None, compare=False)
-
-    @property
-    def about(self) -> str:
-        return checks.about(self.name)
+from mxrec.specs.contents import Contents
+from mxrec.specs.table import ShardSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,9 +56,9 @@ class Rule:
 
     Attributes:
       name: the rule's name in cpp/core/simd/rules.inc and in checkpoints.
-      vectors: the first value of each part of the state that has one number per weight.
-      scalars: the first value of each part that has one number per row. A row's state is stored
-        as its vectors, then its scalars.
+      vectors: the first value of each vector of the state, which has one number per weight.
+      scalars: the first value of each scalar, which has one number per row. A row's state is
+        stored as its vectors, then its scalars.
       apply: the update in stock ops, `(w, state, g, hyper, t) -> (w, state)`. `w` and `g` are
         `[k, dim]`; `state` lists the vectors as `[k, dim]`, then the scalars as `[k, 1]`; `hyper`
         lists float32 scalars; `t` is the float32 ordinal of this update, from 1.
@@ -212,7 +156,7 @@ class Store(abc.ABC):
 
 
 class Groups(NamedTuple):
-    """The distinct ids of a request, ordered by `id mod parts`.
+    """The distinct ids of a request, ordered by `id mod shards`.
 
     A back end that needs static shapes may pad `ids` and `counts` at the end with holes.
     """
@@ -220,7 +164,7 @@ class Groups(NamedTuple):
     ids: tf.Tensor  # int64 [k]
     counts: tf.Tensor  # int64 [k]
     inverse: tf.Tensor  # int32 [n]: each occurrence's place in `ids`, negative for a hole
-    sizes: tf.Tensor  # int64 [parts]: the distinct ids in each part
+    sizes: tf.Tensor  # int64 [shards]: the distinct ids of each shard
 
 
 class Backend(abc.ABC):
@@ -239,7 +183,7 @@ class Backend(abc.ABC):
         """A scope for stock ops on the rows that a lookup has read, such as pooling."""
 
     @abc.abstractmethod
-    def group(self, request: Request, parts: int = 1) -> Groups:
+    def group(self, request: Request, shards: int = 1) -> Groups:
         """Finds the distinct ids of a request, holes left out."""
 
     @abc.abstractmethod

@@ -18,17 +18,18 @@ import tensorflow.compat.v1 as tf
 from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from mxrec.checkpoint import reading, restoring
-from mxrec.checkpoint.folder import check_local
-from mxrec.checkpoint.matching import Matching
-from mxrec.checkpoint.opening import Opened, Place
-from mxrec.checkpoint.paired_saver import Saver, matching_of
+from mxrec.checkpoint.load import one_shard
+from mxrec.checkpoint.load.matching import Matching
+from mxrec.checkpoint.offline import reading
+from mxrec.checkpoint.savers.tf_saver import Saver, matching_of
+from mxrec.checkpoint.storage.folder import check_local
+from mxrec.checkpoint.storage.opening import Opened, Place
 from mxrec.estimator import internals
 from mxrec.lookup.reader import Read, substituting
 from mxrec.runtime import compat
 from mxrec.serving import frozen, pruning
 from mxrec.table.registry import get_existing_tables, get_init_hashtable_op
-from mxrec.table.table import TableParts
+from mxrec.table.table import InnerTable
 
 _LOG = logging.getLogger("mxrec")
 
@@ -38,7 +39,7 @@ class Export:
 
     def __init__(self) -> None:
         self._matching = Matching()
-        self._frozen: dict[TableParts, frozen.FrozenTable] = {}
+        self._frozen: dict[InnerTable, frozen.FrozenTable] = {}
         self._initializers: list[str] = []
 
     def run(self, stock: Callable[[str], Any], base: Any) -> str:
@@ -103,7 +104,7 @@ class Export:
             elif opened and name:
                 links = opened.folder.chain(opened.manifest, name)
                 source = opened.folder.describe(opened.step)
-                restoring.check_dimension(table, [link.shards for link in links], source)
+                one_shard.check_dimension(table, [link.shards for link in links], source)
                 rows, _ = reading.stored_rows(opened, name)
                 ids = np.concatenate([ids, *(chunk["ids"] for chunk in rows.chunks(["ids"]))])
                 chunks = (chunk["values"] for chunk in rows.chunks(["ids", "values"]))

@@ -12,15 +12,16 @@ from typing import Any, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.contents import NO_PROGRESS
-from mxrec.checkpoint import packing, turns
-from mxrec.checkpoint.header import FORMAT, GROUPS, Header
-from mxrec.checkpoint.loading import Loading
-from mxrec.checkpoint.matching import Matching
+from mxrec.checkpoint import packing
+from mxrec.checkpoint.coordination import turns
+from mxrec.checkpoint.format.header import FORMAT, GROUPS, Header
+from mxrec.checkpoint.load.all_ranks import Loading
+from mxrec.checkpoint.load.matching import Matching
 from mxrec.distributed import lockstep
 from mxrec.runtime import checks
 from mxrec.serving.frozen import is_export, variable_names
-from mxrec.table.table import StaticEmbTable, parts_of
+from mxrec.specs.contents import NO_PROGRESS
+from mxrec.table.table import StaticEmbTable, inner_of
 
 _LOG = logging.getLogger("mxrec")
 
@@ -74,7 +75,7 @@ class WarmStart:
             )
         kinds: dict[tuple[bool, bool], list[StaticEmbTable]] = {}
         for table in self._tables:
-            kind = parts_of(table).spec.trainable, table in self._with_state
+            kind = inner_of(table).spec.trainable, table in self._with_state
             kinds.setdefault(kind, []).append(table)
         for (trainable, keep_state), tables in kinds.items():
             missing = self._own.missing if trainable else "empty"
@@ -117,7 +118,7 @@ class WarmStart:
 
 def _variable_name(table: StaticEmbTable) -> str:
     """The name of a variable that was declared in the table's place, with its scopes."""
-    scope = parts_of(table).store.locator.name.rpartition(f"mxrec_{table.name}")[0]
+    scope = inner_of(table).store.locator.name.rpartition(f"mxrec_{table.name}")[0]
     return scope + table.name
 
 

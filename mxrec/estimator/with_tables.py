@@ -8,11 +8,12 @@ from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.device.session import host_config
-from mxrec.checkpoint import Saver, sharing
-from mxrec.checkpoint.paired_saver import matching_of
-from mxrec.checkpoint.pairing import check_restorable
-from mxrec.checkpoint.pairs import Pairs
+from mxrec.ascend.session import host_config
+from mxrec.checkpoint import Saver
+from mxrec.checkpoint.coordination import sharing
+from mxrec.checkpoint.save.variables import check_restorable
+from mxrec.checkpoint.savers.tf_saver import matching_of
+from mxrec.checkpoint.savers.with_variables import Pairs
 from mxrec.distributed import lockstep
 from mxrec.estimator import internals, ranks
 from mxrec.estimator.export import Export
@@ -23,7 +24,7 @@ from mxrec.runtime import checks
 from mxrec.session import session_config
 from mxrec.table.registry import get_existing_tables
 from mxrec.table.shards import initialized_contents
-from mxrec.table.table import parts_of
+from mxrec.table.table import inner_of
 
 _LOG = logging.getLogger("mxrec")
 _DEFAULTS = {"full_every": 1, "evict": True, "missing": "error", "rename": None}
@@ -116,7 +117,7 @@ class WithTables(internals.EstimatorHooks):
             if warm_start is not None:
                 warm_start.run(sess)
             if scaffold.init_fn is not None:  # Which may write rows.
-                initialized_contents([parts_of(table) for table in tables], sess)
+                initialized_contents([inner_of(table) for table in tables], sess)
                 scaffold.init_fn(sess)
 
         hooks = [ranks.InStep(mode)] if get_rank_size() > 1 else []

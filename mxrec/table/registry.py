@@ -9,9 +9,10 @@ from typing import Any, Mapping, Sequence
 import tensorflow.compat.v1 as tf
 
 from mxrec.runtime import checks, compat, state
+from mxrec.specs.table import TableSpec, check_name
+from mxrec.table.arguments import differences, make_spec
 from mxrec.table.graphs import graph_dictionary
-from mxrec.table.spec import TableSpec, check_name, make_spec
-from mxrec.table.table import StaticEmbTable, parts_of
+from mxrec.table.table import StaticEmbTable, inner_of
 
 EMBEDDING_TABLE_COLLECTION = "EMBEDDING_TABLE_COLLECTION"
 INIT_HASHTABLE_COLLECTION = "INIT_HASHTABLE_COLLECTION"
@@ -85,7 +86,7 @@ def get_embedding_table(
             return unlisted_table(make_spec(name, arguments))
         tables = _tables_by_name()
         if name in tables:
-            _warn_of_differences(parts_of(tables[name]).spec, arguments)
+            _warn_of_differences(inner_of(tables[name]).spec, arguments)
             return tables[name]
         if len(tf.get_collection_ref(EMBEDDING_TABLE_COLLECTION)) > len(tables):
             _keep_clear_of_imports(name)
@@ -94,7 +95,7 @@ def get_embedding_table(
         # The second is what MonitoredTrainingSession runs in each new session.
         tf.add_to_collections(
             [INIT_HASHTABLE_COLLECTION, tf.GraphKeys.TABLE_INITIALIZERS],
-            parts_of(table).store.initializer,
+            inner_of(table).store.initializer,
         )
         return table
 
@@ -119,12 +120,12 @@ def unlisted_table(spec: TableSpec) -> StaticEmbTable:
 
 def _warn_of_differences(existing: TableSpec, arguments: Mapping[str, Any]) -> None:
     old = {key: value for key, value in vars(existing).items() if key != "name"}
-    differences = existing.differences(make_spec(existing.name, {**old, **arguments}))
-    if differences:
+    differing = differences(existing, make_spec(existing.name, {**old, **arguments}))
+    if differing:
         _LOG.warning(
             "%sit exists in this graph, and keeps its own %s",
             checks.about(existing.name),
-            ", ".join(f"{key}={old[key]!r} (not {arguments[key]!r})" for key in differences),
+            ", ".join(f"{key}={old[key]!r} (not {arguments[key]!r})" for key in differing),
         )
 
 

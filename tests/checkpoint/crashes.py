@@ -12,9 +12,10 @@ import threading
 from unittest import mock
 
 from mxrec import cli
-from mxrec.checkpoint import latest_step, read_table, saver
+from mxrec.checkpoint import latest_step, read_table
+from mxrec.checkpoint.savers import table_saver
 from mxrec.table.shards import live_contents
-from mxrec.table.table import parts_of
+from mxrec.table.table import inner_of
 from tests.checkpoint import jobs
 
 CALLS = ("mkdir", "write", "fsync", "replace", "unlink", "rmdir")
@@ -126,11 +127,13 @@ def _save_until_killed(scene, point):
             os.kill(os.getpid(), signal.SIGKILL)
 
     # A session does not work in a forked child, but the table that it holds does.
-    contents = live_contents([parts_of(scene.job.table)], scene.job.sess)
+    contents = live_contents([inner_of(scene.job.table)], scene.job.sess)
     child = os.fork()
     if child == 0:
         try:
-            with mock.patch.object(saver, "live_contents", lambda *_: contents), watching(kill):
+            with mock.patch.object(table_saver, "live_contents", lambda *_: contents), watching(
+                kill
+            ):
                 scene.save()
         finally:
             os._exit(1)

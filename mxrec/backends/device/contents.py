@@ -10,12 +10,12 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.aside import SetAside, copied
-from mxrec.backends.contents import Chunk, Progress, Restore, Snapshot
 from mxrec.backends.device.matrix import Matrices, Matrix, split_state
 from mxrec.backends.index_contents import IndexContents, IndexRestore, IndexSnapshot
-from mxrec.backends.interface import ShardSpec
 from mxrec.runtime import scopes
 from mxrec.runtime.native import core
+from mxrec.specs.contents import Chunk, Progress, Restore, Snapshot
+from mxrec.specs.table import ShardSpec
 
 _LOG = logging.getLogger("mxrec")
 _FLOATS_PER_RUN = 2**19
@@ -45,16 +45,16 @@ class Mover:
                 self.ports[matrix] = Port(matrix.gather(self._slots), values, write)
 
     def read(self, sess: tf.Session, matrix: Matrix, slots: np.ndarray, out: np.ndarray) -> None:
-        for part in self._pieces(slots):
-            feeds = {self._slots: self._padded(slots[part], matrix.neutral_row)}
-            out[part] = sess.run(self.ports[matrix].read, feeds)[: len(slots[part])]
+        for piece in self._pieces(slots):
+            feeds = {self._slots: self._padded(slots[piece], matrix.neutral_row)}
+            out[piece] = sess.run(self.ports[matrix].read, feeds)[: len(slots[piece])]
 
     def write(self, sess: tf.Session, matrix: Matrix, slots: np.ndarray, rows: np.ndarray) -> None:
         port = self.ports[matrix]
-        for part in self._pieces(slots):
+        for piece in self._pieces(slots):
             feeds = {
-                self._slots: self._padded(slots[part], matrix.spare_row),
-                port.values: self._padded(rows[part], 0),
+                self._slots: self._padded(slots[piece], matrix.spare_row),
+                port.values: self._padded(rows[piece], 0),
             }
             sess.run(port.write, feeds)
 
@@ -71,8 +71,6 @@ class DeviceSnapshot(IndexSnapshot):
     def __init__(self, held: Any, sess: tf.Session, mover: Mover) -> None:
         super().__init__(held)
         self._sess, self._mover = sess, mover
-        rule, first_state = core.device_layout(held)
-        self.progress = dataclasses.replace(self.progress, rule=rule, first_state=first_state)
 
     def rows(self, chunk_rows: int) -> Iterator[Chunk]:
         return map(self._with_rows, super().rows(chunk_rows))
@@ -101,13 +99,12 @@ class DeviceRestore(IndexRestore):
         super().__init__(held)
         self._sess, self._mover = sess, mover
         self._state = mover.matrices.holding(len(progress.first_state)) or []
-        core.device_use_layout(held, progress.rule, progress.first_state)
 
     def put_rows(self, chunk: Chunk) -> None:
         slots = self._held.put_rows(chunk)
         matrices = [self._mover.matrices.rows, *self._state]
-        parts = [chunk["values"], *split_state(chunk["state"], self._state)]
-        for matrix, rows in zip(matrices, parts):
+        blocks = [chunk["values"], *split_state(chunk["state"], self._state)]
+        for matrix, rows in zip(matrices, blocks):
             self._mover.write(self._sess, matrix, slots, rows)
         core.device_mark_written(self._held, slots)
 

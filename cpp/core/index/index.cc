@@ -1,0 +1,132 @@
+#include "core/index/index.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/base/error.h"
+#include "core/base/threads.h"
+
+namespace mxrec {
+namespace {
+
+int64_t WaitingCapacity(const IndexOptions& options) {
+  return options.counts_ids() ? options.admission_capacity : 0;
+}
+
+}  // namespace
+
+Index::Index(const IndexOptions& options)
+    : options_(options), rows_(options.capacity), waiting_(WaitingCapacity(options)) {}
+
+int64_t Index::Bytes(const IndexOptions& options) {
+  return IdMap<RowRecord>::Bytes(options.capacity) + WaitingMap::Bytes(WaitingCapacity(options));
+}
+
+void Index::RequireRoom(int64_t new_ids) const {
+  if (new_ids <= rows_.room()) return;
+  Fail(Code::kResourceExhausted, "it is full: ", new_ids, " new ids need rows, and ", rows_.room(),
+       " of its ", rows_.capacity(), " are free; raise device_vocabulary_size or evict rows");
+}
+
+void Index::Find(const Batch& batch, int64_t begin, int64_t end, int32_t* slots) const {
+  rows_.FindEach({batch.ids.data + begin, end - begin},
+                 [slots](int64_t i, int32_t slot) { slots[i] = slot; });
+  if (!batch.HasHoles()) return;
+  for (int64_t i = begin; i < end; ++i) {
+    if (batch.IsHole(i)) slots[i - begin] = kHole;
+  }
+}
+
+bool Index::StillHolds(const Ticket& ticket, int64_t group) const {
+  const int32_t slot = ticket.slots[group];
+  return slot != kAbsent &&
+         static_cast<int32_t>(rows_[slot].generation) == ticket.generations[group];
+}
+
+void Index::Redeem(const Ticket& ticket, int64_t part, int32_t* slots) const {
+  const int64_t start = ticket.grouping.starts[part];
+  const int64_t size = ticket.grouping.sizes[part];
+  std::copy_n(ticket.slots + start, size, slots);
+  if (IsCurrent(ticket)) return;
+  for (int64_t i = 0; i < size; ++i) {
+    if (i + 32 < size && slots[i + 32] != kAbsent) Prefetch(&rows_[slots[i + 32]]);
+    if (!StillHolds(ticket, start + i)) slots[i] = kAbsent;
+  }
+}
+
+void Index::NoteChanges(Span<const int32_t> slots) {
+  for (const int32_t slot : slots) {
+    if (slot != kAbsent) rows_[slot].changed = 1;
+  }
+}
+
+void Index::ChangePins(const Ticket& ticket, int32_t change) {
+  std::atomic<int64_t> rows{0};
+  ParallelFor(ticket.grouping.parts, ticket.header->ids, [&](int64_t part) {
+    const int64_t start = ticket.grouping.starts[part];
+    int64_t own = 0;
+    for (int64_t group = start; group < start + ticket.grouping.sizes[part]; ++group) {
+      if (StillHolds(ticket, group)) own += pins_.Change(ticket.slots[group], change);
+    }
+    rows += own;
+  });
+  pins_.Settle(rows);
+}
+
+Turnover Index::Claim(Span<const int64_t> ids, int32_t* slots) {
+  if (ids.size > rows_.room()) {
+    std::vector<int64_t> missing;
+    rows_.FindEach(ids, [&](int64_t i, int32_t slot) {
+      if (slot == kAbsent) missing.push_back(ids[i]);
+    });
+    std::sort(missing.begin(), missing.end());
+    RequireRoom(std::unique(missing.begin(), missing.end()) - missing.begin());
+  }
+  const int64_t time = Clock();
+  Turnover fresh;
+  fresh.ids.reserve(std::min(ids.size, rows_.room()));
+  fresh.slots.reserve(fresh.ids.capacity());
+  rows_.FindEach(ids, [&](int64_t i, int32_t slot) {
+    if (slot == kAbsent) {
+      slot = rows_.Insert(ids[i]);
+      rows_[slot].time = time;
+      rows_[slot].count = 0;
+      fresh.ids.push_back(ids[i]);
+      fresh.slots.push_back(slot);
+    }
+    RowRecord& row = rows_[slots[i] = slot];
+    row.time = std::max(row.time, time);
+    row.tick = counters_.tick;
+    row.changed = 1;
+  });
+  RemoveWaiting(fresh.ids);
+  return fresh;
+}
+
+void Index::RemoveRows(Span<const int64_t> ids) {
+  if (pins_.rows() > 0) {
+    rows_.FindEach(ids, [&](int64_t, int32_t slot) {
+      if (slot != kAbsent) pins_.Drop(slot);
+    });
+  }
+  rows_.Remove(ids);
+  ++epoch_;
+}
+
+void Index::RemoveWaiting(Span<const int64_t> ids) { waiting_.Remove(ids); }
+
+void Index::Clear() {
+  pins_.DropAll(rows_.slot_end());
+  rows_.Clear();
+  waiting_.Clear();
+  dates_again_ = false;
+  ++epoch_;
+}
+
+void Index::MarkChanges() {
+  rows_.MarkChanges();
+  waiting_.MarkChanges();
+  ++epoch_;
+}
+
+}  // namespace mxrec

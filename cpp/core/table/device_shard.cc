@@ -1,0 +1,199 @@
+#include "core/table/device_shard.h"
+
+#include <algorithm>
+#include <mutex>
+#include <shared_mutex>
+
+#include "core/base/error.h"
+#include "core/base/threads.h"
+
+namespace mxrec {
+namespace {
+
+constexpr int64_t kPositionsPerTask = 4096;
+
+// Leaves each slot in `slots` once, and gives the new place of each entry, negative for kAbsent.
+std::vector<int32_t> KeepDistinct(std::vector<int32_t>& slots, bool may_repeat) {
+  std::vector<int32_t> places(slots.size());
+  if (!may_repeat) {
+    int32_t kept = 0;
+    for (size_t i = 0; i < slots.size(); ++i) {
+      places[i] = slots[i] == kAbsent ? kAbsent : kept;
+      if (slots[i] != kAbsent) slots[kept++] = slots[i];
+    }
+    slots.resize(kept);
+    return places;
+  }
+  std::vector<int64_t> wide(slots.begin(), slots.end());
+  const Batch batch = {wide, {}, kAbsent};
+  Distinct distinct(batch, 1);
+  std::vector<int64_t> kept(distinct.size()), counts(distinct.size());
+  int64_t size;
+  distinct.Write(kept.data(), counts.data(), places.data(), &size);
+  slots.assign(kept.begin(), kept.end());
+  return places;
+}
+
+}  // namespace
+
+DeviceShard::DeviceShard(ShardOptions options)
+    : Shard(std::move(options), KindOf<DeviceRows>()), rows_(store<DeviceRows>()) {}
+
+void DeviceShard::PlanLookup(const Batch& batch, const Moment& moment, int32_t* ticket,
+                             const AllocateLocated& allocate) {
+  const int64_t size = batch.ids.size;
+  Plan plan(*this, batch, ticket);
+  const Buffer<int32_t> slots(size);
+
+  std::unique_lock<FairLock> guard(lock_);
+  ResolveLocked(plan, moment);
+  ParallelRanges(size, kPositionsPerTask, size,
+                 [&](int64_t begin, int64_t end) { plan.Slots(begin, end, &slots[begin]); });
+  rows_.Locate(index_, {slots.data(), size}, allocate);
+  guard.unlock();
+  WarnAfterLookup(moment, plan.turnover());
+}
+
+void DeviceShard::PlanRead(const Batch& batch, const AllocateLocated& allocate) {
+  WarnIfNeverFilled("a read-only lookup");
+  const int64_t size = batch.ids.size;
+  const Buffer<int32_t> slots(size);
+  const std::shared_lock<FairLock> guard(lock_);
+  ParallelRanges(size, kPositionsPerTask, size, [&](int64_t begin, int64_t end) {
+    index_.Find(batch, begin, end, &slots[begin]);
+  });
+  rows_.Locate(index_, {slots.data(), size}, allocate);
+}
+
+void DeviceShard::PlanExport(const std::function<int64_t*(int64_t)>& allocate_ids,
+                             const AllocateLocated& allocate) {
+  const std::shared_lock<FairLock> guard(lock_);
+  const IdMap<RowRecord>& rows = index_.rows();
+  int64_t* ids = allocate_ids(rows.size());
+  std::vector<int32_t> all;
+  rows.ForLiveSlots([&](const std::vector<int32_t>& slots) {
+    for (const int32_t slot : slots) *ids++ = rows[slot].id;
+    Append(all, slots);
+  });
+  rows_.Locate(index_, all, allocate);
+}
+
+UpdatePlan DeviceShard::PlanUpdate(const StateLayout& layout, Span<const float> hyper,
+                                   const std::vector<Ticket>& tickets, int64_t least_rows,
+                                   int32_t* members, const AllocateLocated& allocate) {
+  CheckRule(FindRule(layout.rule), layout, hyper, options().dim);
+
+  std::unique_lock<FairLock> guard(lock_);
+  const std::string old_rule = UseLayout(layout);
+  std::vector<int32_t> slots = MergeTickets(tickets, members);
+  const int64_t live = slots.size();
+  slots.resize(std::max(live + 1, least_rows), kHole);
+  rows_.Locate(index_, slots, allocate);
+  UpdatePlan plan = {std::vector<int32_t>(slots.size(), rows_.neutral_row()),
+                     std::vector<int32_t>(slots.size(), rows_.spare_row()),
+                     {},
+                     index_.counters().step + 1};
+  for (int64_t i = 0; i < live; ++i) {
+    plan.targets[i] = slots[i];
+    plan.state_slots[i] = rows_.StateRow(slots[i]);
+    if (!rows_.HasAll(slots[i])) plan.pending.push_back(WriteOf(i, slots[i]));
+  }
+  guard.unlock();
+
+  WarnOfNewRule(old_rule, layout.rule);
+  return plan;
+}
+
+// Gives the distinct slots that the tickets still hold. Other positions join the row after those.
+std::vector<int32_t> DeviceShard::MergeTickets(const std::vector<Ticket>& tickets,
+                                               int32_t* members) {
+  std::vector<int32_t> slots;
+  std::vector<int64_t> offsets;  // Of each part of each ticket in `slots`.
+  for (const Ticket& ticket : tickets) {
+    for (int64_t part = 0; part < ticket.grouping.parts; ++part) {
+      offsets.push_back(slots.size());
+      slots.resize(slots.size() + ticket.grouping.sizes[part]);
+    }
+    const int64_t* const own = &offsets[offsets.size() - ticket.grouping.parts];
+    ParallelFor(ticket.grouping.parts, ticket.header->ids, [&](int64_t part) {
+      int32_t* const redeemed = slots.data() + own[part];
+      index_.Redeem(ticket, part, redeemed);
+      if (!index_.IsCurrent(ticket)) index_.NoteChanges({redeemed, ticket.grouping.sizes[part]});
+    });
+  }
+  const std::vector<int32_t> places = KeepDistinct(slots, tickets.size() > 1);
+  const int32_t nowhere = static_cast<int32_t>(slots.size());
+  const int64_t* offset = offsets.data();
+  for (const Ticket& ticket : tickets) {
+    const Grouping& grouping = ticket.grouping;
+    std::fill_n(members, ticket.header->ids, nowhere);
+    // On one thread: the parts' positions interleave, so threads would share every cache line.
+    for (int64_t part = 0; part < grouping.parts; ++part, ++offset) {
+      for (int64_t i = grouping.starts[part]; i < grouping.starts[part + 1]; ++i) {
+        const int32_t place = places[*offset + grouping.members[i]];
+        members[grouping.sources[i]] = place < 0 ? nowhere : place;
+      }
+    }
+    members += ticket.header->ids;
+  }
+  return slots;
+}
+
+void DeviceShard::ConfirmUpdate(Span<const PendingWrite> pending, Span<const int32_t> targets,
+                                Span<const int32_t> written) {
+  Require(written.size == targets.size, "got ", written.size, " writes for ", targets.size);
+  if (targets.empty()) return;
+  int64_t nonfinite = 0;
+  for (int64_t i = 0; i < targets.size; ++i) nonfinite += written[i] != targets[i];
+
+  std::unique_lock<FairLock> guard(lock_);
+  for (const PendingWrite& write : pending) {
+    Require(write.place >= 0 && write.place < written.size, "a pending write is not this update's");
+    if (written[write.place] == write.slot && Honours(write)) rows_.NoteAll(write.slot);
+  }
+  CountStep(nonfinite);
+  guard.unlock();
+  WarnAfterUpdate(nonfinite);
+}
+
+std::vector<PendingWrite> DeviceShard::PlanUpsert(Span<const int64_t> ids, int32_t* targets) {
+  const Batch batch = {ids};
+  batch.Check();
+  Distinct distinct(batch, 1);
+  std::vector<int64_t> distinct_ids(distinct.size()), remaining(distinct.size());
+  std::vector<int32_t> groups(ids.size);
+  int64_t size;
+  distinct.Write(distinct_ids.data(), remaining.data(), groups.data(), &size);
+
+  std::vector<PendingWrite> pending;
+  const std::lock_guard<FairLock> guard(lock_);
+  rows_.Start(index_.Claim(ids, targets));
+  for (int64_t i = 0; i < ids.size; ++i) {
+    if (--remaining[groups[i]] > 0) {
+      targets[i] = rows_.spare_row();
+    } else if (!rows_.HasValues(targets[i])) {
+      pending.push_back(WriteOf(i, targets[i]));
+    }
+  }
+  return pending;
+}
+
+void DeviceShard::ConfirmUpsert(Span<const PendingWrite> pending, Origin origin) {
+  const std::lock_guard<FairLock> guard(lock_);
+  NoteUpsert(origin);
+  for (const PendingWrite& write : pending) {
+    if (Honours(write)) rows_.NoteValues(write.slot);
+  }
+}
+
+PendingWrite DeviceShard::WriteOf(int64_t place, int32_t slot) const {
+  return {static_cast<int32_t>(place), slot, static_cast<int32_t>(index_.rows()[slot].generation)};
+}
+
+// False if the slot has changed hands since, as the write was then another id's.
+bool DeviceShard::Honours(const PendingWrite& write) const {
+  Require(write.slot >= 0 && write.slot < rows_.neutral_row(), "a pending write names no slot");
+  return WriteOf(0, write.slot).generation == write.generation;
+}
+
+}  // namespace mxrec

@@ -1,0 +1,162 @@
+// A shard's third stage, Apply: sums each id's gradients, and applies a rule once per id.
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <mutex>
+#include <numeric>
+
+#include "core/base/error.h"
+#include "core/base/threads.h"
+#include "core/batch/sums.h"
+#include "core/table/shard.h"
+
+namespace mxrec {
+
+void CheckRule(const RuleKernel& rule, const StateLayout& layout, Span<const float> hyper,
+               int64_t dim) {
+  Require(hyper.size == rule.hyper_count && layout.width() == rule.vectors * dim + rule.scalars,
+          "the rule ", rule.name, " got ", hyper.size, " hyperparameters and a state of ",
+          layout.width());
+  const char* fault = rule.fault(hyper.data);
+  if (hyper[0] < 0) fault = "the learning rate must not be negative";
+  if (!ActiveKernels().all_finite(hyper.data, hyper.size)) fault = "all must be finite";
+  if (fault == nullptr) return;
+  std::string values;
+  for (const float value : hyper) values += Text(values.empty() ? "" : ", ", value);
+  Fail(Code::kInvalidArgument, "the hyperparameters of ", rule.name, " are ", values, ", but ",
+       fault);
+}
+
+std::vector<Ticket> Shard::ReadTickets(const std::vector<Gradient>& gradients) const {
+  std::vector<Ticket> tickets;
+  for (const auto& [memory, values] : gradients) {
+    tickets.push_back(Ticket::Read(memory, serial_, options_.index.capacity));
+    const int64_t wanted = tickets.back().header->gradient_rows;
+    Require(values.rows == wanted && values.dim == options_.dim, "a gradient must have shape [",
+            wanted, ", ", options_.dim, "] like its embedding, got [", values.rows, ", ",
+            values.dim, "]");
+  }
+  return tickets;
+}
+
+bool Shard::Accumulate(int64_t runs, const std::vector<Gradient>& gradients, int64_t least_ids,
+                       const AllocateGradient& allocate) {
+  Require(runs >= 1, "accumulation_steps must be at least 1, got ", runs);
+  Require(least_ids >= 0 && least_ids <= options_.index.capacity, "it cannot pad a gradient to ",
+          least_ids, " rows");
+  const std::vector<Ticket> tickets = ReadTickets(gradients);
+  notices_.no_update.Spend();
+
+  const std::lock_guard<FairLock> guard(lock_);
+  if (!accumulator_) accumulator_.emplace(index_, serial_, options_.dim);
+  for (size_t t = 0; t < tickets.size(); ++t) {
+    accumulator_->Add(tickets[t], gradients[t].values.data);
+  }
+  int64_t& accumulated = index_.counters().accumulated;
+  if (++accumulated < runs) {
+    accumulator_->TakeNothing(least_ids, allocate);
+    return false;
+  }
+  accumulator_->Take(runs, least_ids, allocate);
+  accumulated = 0;
+  return true;
+}
+
+std::string Shard::UseLayout(const StateLayout& layout) {
+  const bool restarts = !store_->layout().Matches(layout);
+  const std::string old_rule = restarts ? store_->layout().rule : "";
+  store_->UseLayout(layout, index_.rows().slot_end());
+  if (restarts) {
+    index_.counters().step = 0;
+    lineage_ = {"", lineage_.marks + 1};  // Every row's state is new, so no delta would do.
+  }
+  return old_rule;
+}
+
+void Shard::CountStep(int64_t nonfinite) {
+  ++index_.counters().step;
+  index_.counters().nonfinite += nonfinite;
+}
+
+void Shard::Update(const StateLayout& layout, Span<const float> hyper,
+                   const std::vector<Gradient>& gradients) {
+  const RuleKernel& rule = FindRule(layout.rule);
+  CheckRule(rule, layout, hyper, options_.dim);
+  store<HostRows>();  // Throws before anything has changed.
+  const std::vector<Ticket> tickets = ReadTickets(gradients);
+
+  std::unique_lock<FairLock> guard(lock_);
+  const std::string old_rule = UseLayout(layout);
+  const int64_t nonfinite =
+      tickets.size() == 1 ? ApplyGradient(tickets[0], gradients[0].values.data, rule, hyper.data)
+                          : ApplyGradients(tickets, gradients, rule, hyper.data);
+  CountStep(nonfinite);
+  guard.unlock();
+
+  WarnOfNewRule(old_rule, layout.rule);
+  WarnAfterUpdate(nonfinite);
+}
+
+int64_t Shard::ApplyGradient(const Ticket& ticket, const float* gradient, const RuleKernel& rule,
+                             const float* hyper) {
+  const HostRows& rows = store<HostRows>();
+  const int64_t dim = options_.dim;
+  std::atomic<int64_t> nonfinite{0};
+  SumGroups(ticket.grouping, gradient, dim, [&](int64_t part, const float* sums) {
+    const Buffer<int32_t> buffer(ticket.grouping.sizes[part]);
+    index_.Redeem(ticket, part, buffer.data());
+    const Span<const int32_t> slots(buffer.data(), ticket.grouping.sizes[part]);
+    if (!index_.IsCurrent(ticket)) index_.NoteChanges(slots);
+    rows.BeforeWriting(slots);
+    nonfinite += rule.update(
+        {slots, sums, rows.values(0), rows.state(0), dim, hyper, index_.counters().step + 1});
+  });
+  return nonfinite;
+}
+
+// Sums each lookup's gradient by id, then treats those sums as one batch whose ids are slots.
+int64_t Shard::ApplyGradients(const std::vector<Ticket>& tickets,
+                              const std::vector<Gradient>& gradients, const RuleKernel& rule,
+                              const float* hyper) {
+  const int64_t dim = options_.dim;
+  std::vector<int64_t> first_parts;  // Of each ticket, among all tickets' parts.
+  std::vector<int64_t> offsets = {0};
+  bool all_current = true;
+  for (const Ticket& ticket : tickets) {
+    first_parts.push_back(offsets.size() - 1);
+    all_current &= index_.IsCurrent(ticket);
+    for (int64_t part = 0; part < ticket.grouping.parts; ++part) {
+      offsets.push_back(offsets.back() + ticket.grouping.sizes[part]);
+    }
+  }
+  const int64_t size = offsets.back();
+  const Buffer<int32_t> slots(size);
+  const Buffer<int64_t> wide_slots(size);
+  const Buffer<float> sums(size * dim);
+  const Batch batch = {{wide_slots.data(), size}, {}, kAbsent};
+  batch.Check();
+  ParallelFor(tickets.size(), size, [&](int64_t t) {
+    const auto keep = [&](int64_t part, const float* own) {
+      const int64_t begin = offsets[first_parts[t] + part],
+                    end = offsets[first_parts[t] + part + 1];
+      index_.Redeem(tickets[t], part, &slots[begin]);
+      std::copy(&slots[begin], &slots[end], &wide_slots[begin]);
+      std::copy_n(own, (end - begin) * dim, &sums[begin * dim]);
+    };
+    SumGroups(tickets[t].grouping, gradients[t].values.data, dim, keep);
+  });
+
+  const Buffer<int32_t> memory(Ticket::Ints(size));
+  const Ticket merged = Ticket::In(memory.data(), size);
+  *merged.header = {serial_, index_.epoch(), size, size};
+  Groups groups(batch, merged.grouping);
+  ParallelFor(merged.grouping.parts, size, [&](int64_t part) {
+    const Span<const int64_t> distinct = groups.Form(part);
+    int32_t* const own = merged.slots + merged.grouping.starts[part];
+    std::copy(distinct.begin(), distinct.end(), own);
+    if (!all_current) index_.NoteChanges({own, distinct.size});
+  });
+  return ApplyGradient(merged, sums.data(), rule, hyper);
+}
+
+}  // namespace mxrec
