@@ -23,12 +23,11 @@ uint64_t Fingerprint(const Exchange& exchange) {
   return hash;
 }
 
-int64_t BytesFor(const Exchange& exchange, int rank) {
-  int64_t bytes = 0;
-  for (const Column& column : exchange.columns) {
-    bytes += column.parts[rank].entries * column.entry_bytes;
-  }
-  return bytes;
+// By column, so that the small parts of many tables take one message and wait for no meeting.
+bool IsEnclosed(const Exchange& exchange, int rank) {
+  return std::all_of(exchange.columns.begin(), exchange.columns.end(), [rank](const Column& each) {
+    return each.parts[rank].entries * each.entry_bytes <= Protocol::kEnclosedBytes;
+  });
 }
 
 template <class Start>
@@ -73,7 +72,7 @@ void Protocol::Announce(const std::shared_ptr<Exchange>& exchange) {
   last_tag_ = last_tag_ % Transport::kMaxTag + 1;
   for (int distance = 1; distance <= ranks_; ++distance) {
     const int peer = (rank_ + distance) % ranks_;  // Ends with this rank.
-    offer.tag = peer == rank_ || BytesFor(*exchange, peer) > kEnclosedBytes ? last_tag_ : 0;
+    offer.tag = peer == rank_ || !IsEnclosed(*exchange, peer) ? last_tag_ : 0;
     offer.entries.clear();
     offer.enclosed.clear();
     for (const Column& column : exchange->columns) {
@@ -240,7 +239,7 @@ void Protocol::StartTransfers(Meeting& meeting) {
     const Column& column = exchange.columns[index];
     for (int distance = 1; distance < ranks_; ++distance) {
       const int peer = (rank_ + distance) % ranks_;
-      if (BytesFor(exchange, peer) <= kEnclosedBytes) continue;
+      if (IsEnclosed(exchange, peer)) continue;
       const Column::Part& part = column.parts[peer];
       InPieces(part.entries * column.entry_bytes, [&](int64_t at, int64_t bytes) {
         meeting.transfers.push_back(transport_->Send(part.data + at, bytes, peer, tag));

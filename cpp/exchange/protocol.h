@@ -40,7 +40,7 @@ using Clock = std::chrono::steady_clock;
 // Never blocks, and has no lock: one thread at a time may call it.
 class Protocol {
  public:
-  // The most that travels inside an offer.
+  // The most of each column that travels inside an offer.
   static constexpr int64_t kEnclosedBytes = 16 << 10;
 
   struct Outcome {

@@ -9,12 +9,15 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from typing import Any, Callable, ContextManager, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
 from mxrec.specs.contents import Contents
 from mxrec.specs.table import ShardSpec
+
+if TYPE_CHECKING:
+    from mxrec.backends.sets import StoreSet
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,12 +170,27 @@ class Groups(NamedTuple):
     sizes: tf.Tensor  # int64 [shards]: the distinct ids of each shard
 
 
+class Expansion(NamedTuple):
+    """The arguments of `Backend.expand`, without weights."""
+
+    rows: tf.Tensor
+    inverse: tf.Tensor
+    splits: tf.Tensor | None
+
+
 class Backend(abc.ABC):
-    """Where rows live, and the arithmetic on batches of them that suits that place."""
+    """Where rows live, and the arithmetic on batches of them that suits that place.
+
+    What is above the seam builds its ops on the host, but for those in `beside_rows`.
+    """
 
     @abc.abstractmethod
     def create_shard(self, spec: ShardSpec) -> Store:
         """A shard in the current graph, or an eager one."""
+
+    @abc.abstractmethod
+    def join(self, shards: Sequence[Any]) -> StoreSet:
+        """The set of some of this back end's shards."""
 
     @abc.abstractmethod
     def host(self) -> ContextManager[Any]:
@@ -198,3 +216,11 @@ class Backend(abc.ABC):
 
         Differentiable in `rows` and `weights`, with dense gradients.
         """
+
+    def group_each(self, requests: Sequence[Request], parts: int = 1) -> list[Groups]:
+        """`group` for several requests, which a back end may do in one op."""
+        return [self.group(request, parts) for request in requests]
+
+    def expand_each(self, expansions: Sequence[Expansion]) -> list[tf.Tensor]:
+        """`expand` for several tables' rows, which a back end may do in one op."""
+        return [self.expand(*expansion) for expansion in expansions]

@@ -8,8 +8,10 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec.ascend import adapter
+from mxrec.backends import native_set
 from mxrec.backends.index import IndexedShard, batch_inputs, find_groups, result_rows
-from mxrec.backends.interface import Backend, Groups, Request, Rule, Store, Ticket, Watch
+from mxrec.backends.interface import Backend, Expansion, Groups, Request, Rule, Store, Ticket, Watch
+from mxrec.backends.sets import StoreSet
 from mxrec.runtime import scopes
 from mxrec.runtime.native import ops, optional_input, shaped, text_input
 from mxrec.specs.table import ShardSpec
@@ -77,6 +79,10 @@ class NativeBackend(Backend):
     def create_shard(self, spec: ShardSpec) -> Store:
         return NativeShard(spec)
 
+    def join(self, shards: Sequence[Any]) -> StoreSet:
+        # One table's own ops have fewer inputs to take apart.
+        return StoreSet(shards) if len(shards) == 1 else native_set.NativeSet(shards)
+
     def host(self) -> ContextManager[Any]:
         return scopes.host()
 
@@ -97,3 +103,11 @@ class NativeBackend(Backend):
             rows, inverse, optional_input(splits), optional_input(weights, tf.float32)
         )
         return shaped(result, [result_rows(inverse, splits), rows.shape[1]])
+
+    def group_each(self, requests: Sequence[Request], parts: int = 1) -> list[Groups]:
+        together = native_set.group_each if len(requests) > 1 else super().group_each
+        return together(requests, parts)
+
+    def expand_each(self, expansions: Sequence[Expansion]) -> list[tf.Tensor]:
+        together = native_set.expand_each if len(expansions) > 1 else super().expand_each
+        return together(expansions)

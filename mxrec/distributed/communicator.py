@@ -12,7 +12,7 @@ class Received(NamedTuple):
     """What an exchange brought."""
 
     tensors: list[tf.Tensor]  # The dealt ones, then the shared; each joined in rank order.
-    sizes: tf.Tensor  # int64 [ranks]: how many entries of the first tensor came from each rank.
+    sizes: tf.Tensor  # int64 [k * ranks]: how many entries of the first k came from each rank.
     serial: tf.Tensor  # int64 []: which run of the exchange this was, for `follows`.
 
 
@@ -38,9 +38,10 @@ class Communicator(abc.ABC):
 
         Args:
           name: says what is exchanged, in words fit for an error message.
-          dealt: tensors of which rank `r` is sent the next `sizes[r]` entries.
+          dealt: tensors of which rank `r` is sent the next `sizes[r]` entries. For k tables,
+            `sizes` has k such runs, and tensor `i` goes by run `i mod k`.
           shared: tensors that every rank is sent whole. Their lengths may differ between ranks.
-            With one of them and none dealt, `sizes` may give its length, which HCCL needs early.
+            With none dealt, `sizes` may give the lengths of the first k, which HCCL needs early.
           follows: the `serial` of the exchange that this one answers or continues. It keeps steps
             that run at once apart.
           signature, agreed: text and an int64 vector that must be the same on all ranks.

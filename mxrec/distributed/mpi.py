@@ -53,7 +53,8 @@ class MpiCommunicator(Communicator):
                 tensors=tensors,
             )
         serial.set_shape([])
-        received_sizes.set_shape([self.size])
+        given = 1 if sizes is None else sizes.shape.num_elements()
+        received_sizes.set_shape([given if dealt or given is None else given * self.size])
         for result, sent in zip(received, tensors):
             result.set_shape(tf.TensorShape([None]).concatenate(sent.shape[1:]))
         return Received(list(received), received_sizes, serial)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.lookup.reader import Reader, with_axes
+from mxrec.lookup.reader import Query, Reader, answer, with_axes
 from mxrec.runtime import tensors
 from mxrec.table.table import StaticEmbTable, inner_of
 
@@ -35,10 +35,13 @@ def embedding_lookup(
 
 
 def read_each(reader: Reader, ids: Any) -> Any:
+    return answer([each_query(reader, ids)])[0]
+
+
+def each_query(reader: Reader, ids: Any) -> Query:
     if isinstance(ids, tf.RaggedTensor):
-        return ids.with_flat_values(read_each(reader, ids.flat_values))
-    with reader.table.backend.host():
-        ids = tensors.ids(f"{reader.table.about}ids", ids)
-        flat_ids, shape = tensors.flat(ids), tensors.shape(ids)
-    with reader.table.backend.beside_rows():
-        return with_axes(reader.read(flat_ids), shape, ids.shape)
+        flat = each_query(reader, ids.flat_values)
+        return flat._replace(finish=lambda rows: ids.with_flat_values(flat.finish(rows)))
+    dense = tensors.ids(f"{reader.table.about}ids", ids)
+    shape = None if dense.shape.ndims == 1 else tensors.shape(dense)
+    return reader.query(lambda rows: with_axes(rows, shape, dense.shape), tensors.flat(dense))

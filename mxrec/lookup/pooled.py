@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from mxrec.lookup.bags import Bags, make_bags
-from mxrec.lookup.reader import Reader, check_id, safe_sqrt
+from mxrec.lookup.reader import Query, Reader, answer, check_id, safe_sqrt
 from mxrec.runtime import checks, compat
 from mxrec.table.table import StaticEmbTable, inner_of
 
@@ -70,70 +70,81 @@ def safe_embedding_lookup_sparse(
     with table.scope("lookup"):
         reader = Reader(table, training, now, padding_id)
         default_id = check_id(f"{table.about}default_id", default_id)
-        return read_pooled(reader, sp_ids, sp_weights, combiner, True, default_id)
+        return answer([pooled_query(reader, sp_ids, sp_weights, combiner, True, default_id)])[0]
 
 
-def read_pooled(
+def read_pooled(reader: Reader, ids: Any, weights: Any, combiner: Any) -> Any:
+    return answer([pooled_query(reader, ids, weights, combiner)])[0]
+
+
+def pooled_query(
     reader: Reader,
     ids: Any,
     weights: Any,
     combiner: Any,
     safe: bool = False,
     default_id: int | None = None,
-) -> Any:
+) -> Query:
     table = reader.table
     checks.choice(f"{table.about}combiner", combiner, COMBINERS)
     if weights is not None and combiner not in _SUMS:
         raise checks.refuse(f"{table.about}with sp_weights, combiner", " or ".join(_SUMS), combiner)
 
-    with table.backend.host():
-        bags = make_bags(table.about, ids, weights)
-        if safe and combiner != "sum" and bags.weights is not None:
-            bags = bags.keeping(bags.weights > 0)
-        if reader.padding_id is not None:
-            bags = bags.keeping(tf.not_equal(bags.ids, reader.padding_id))
-        filled = None
-        if default_id is not None:
-            filled = tf.equal(bags.lengths(), 0)[:, None]
-            bags = bags.with_fallback(default_id)
-        counts = None if bags.present is None else tf.cast(bags.present, tf.int64)
+    bags = make_bags(table.about, ids, weights)
+    if safe and combiner != "sum" and bags.weights is not None:
+        bags = bags.keeping(bags.weights > 0)
+    if reader.padding_id is not None:
+        bags = bags.keeping(tf.not_equal(bags.ids, reader.padding_id))
+    filled = None
+    if default_id is not None:
+        filled = tf.equal(bags.lengths(), 0)[:, None]
+        bags = bags.with_fallback(default_id)
+    counts = None if bags.present is None else tf.cast(bags.present, tf.int64)
+    if combiner in _SUMS:
+        return _sum(reader, bags, counts, combiner)
 
-    with table.backend.beside_rows():
-        if combiner in _SUMS:
-            return bags.arrange(_sum(reader, bags, counts, combiner))
-        return bags.arrange(_reduce(reader, bags, counts, combiner, filled))
+    # What is left out goes to one more bag, which is dropped at the end.
+    count = bags.count()
+    segments = bags.bag_of_each()
+    if bags.present is not None:
+        segments = compat.where(bags.present, segments, count)
+    lengths = tf.cast(tf.pad(bags.lengths(), [[0, 1]]), tf.float32)[:, None]
+
+    def finish(rows: tf.Tensor) -> Any:
+        return bags.arrange(_reduce(rows, combiner, segments, count, lengths, filled))
+
+    return reader.query(finish, bags.ids, counts)
 
 
-def _sum(reader: Reader, bags: Bags, counts: tf.Tensor | None, combiner: str) -> tf.Tensor:
+def _sum(reader: Reader, bags: Bags, counts: tf.Tensor | None, combiner: str) -> Query:
     """The store sums each bag, so no tensor here has a row per id."""
     weights = bags.weights
-    with reader.table.backend.host():
-        if weights is not None and bags.present is not None:
-            weights = compat.where(bags.present, weights, 0.0)
-        if combiner == "sum":
-            divisors = None
-        elif weights is None:
-            divisors = tf.cast(bags.lengths(), tf.float32)
-        else:
-            terms = weights if combiner == "mean" else tf.square(weights)
-            divisors = tf.unsorted_segment_sum(terms, bags.bag_of_each(), bags.count())
-        if divisors is not None:
-            divisors = (safe_sqrt(divisors) if combiner == "sqrtn" else divisors)[:, None]
-    sums = reader.read(bags.ids, counts, bags.splits, weights)
-    return sums if divisors is None else tf.div_no_nan(sums, divisors)
+    if weights is not None and bags.present is not None:
+        weights = compat.where(bags.present, weights, 0.0)
+    if combiner == "sum":
+        divisors = None
+    elif weights is None:
+        divisors = tf.cast(bags.lengths(), tf.float32)
+    else:
+        terms = weights if combiner == "mean" else tf.square(weights)
+        divisors = tf.unsorted_segment_sum(terms, bags.bag_of_each(), bags.count())
+    if divisors is not None:
+        divisors = (safe_sqrt(divisors) if combiner == "sqrtn" else divisors)[:, None]
+
+    def finish(sums: tf.Tensor) -> Any:
+        return bags.arrange(sums if divisors is None else tf.div_no_nan(sums, divisors))
+
+    return reader.query(finish, bags.ids, counts, bags.splits, weights)
 
 
 def _reduce(
-    reader: Reader, bags: Bags, counts: tf.Tensor | None, combiner: str, filled: tf.Tensor | None
+    rows: tf.Tensor,
+    combiner: str,
+    segments: tf.Tensor,
+    count: Any,
+    lengths: tf.Tensor,
+    filled: tf.Tensor | None,
 ) -> tf.Tensor:
-    with reader.table.backend.host():
-        # What is left out goes to one more bag, which is dropped at the end.
-        count = bags.count()
-        segments = bags.bag_of_each()
-        if bags.present is not None:
-            segments = compat.where(bags.present, segments, count)
-        lengths = tf.cast(tf.pad(bags.lengths(), [[0, 1]]), tf.float32)[:, None]
-    rows = reader.read(bags.ids, counts)
     if combiner in _REDUCTIONS:
         reduced = _REDUCTIONS[combiner](rows, segments, count + 1)
         return compat.where(lengths > 0, reduced, 0.0)[:-1]

@@ -3,34 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import threading
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.interface import Request, Ticket, Watch
 from mxrec.lookup.embeddings import collecting_watch
+from mxrec.lookup.merging import Read, merge, separate
 from mxrec.runtime import checks, compat, tensors
+from mxrec.table.sets import look_up_tables
 from mxrec.table.table import InnerTable
 
 # A meta graph leaves out a collection whose key is no string.
 _READS = ("mxrec", "reads")
 _thread = threading.local()
-
-
-class Read(NamedTuple):
-    """All that the result of `Reader.read` depends on, were the table to stand still.
-
-    No other part of a lookup has ops that are not TensorFlow's own, so exports replace just this.
-    """
-
-    table: InnerTable
-    padding_id: int | None
-    ids: tf.Tensor
-    counts: tf.Tensor | None
-    splits: tf.Tensor | None
-    weights: tf.Tensor | None
 
 
 def reads_in(graph: tf.Graph) -> list[tuple[Read, tf.Tensor]]:
@@ -76,43 +63,69 @@ class Reader:
         self.table = table
         self.training = checks.boolean(f"{table.about}training", training) and table.spec.trainable
         self.padding_id = check_id(f"{table.about}padding_id", padding_id)
-        self._watch = make_watch(table) if self.training else _unwatched
-        with table.backend.host():
-            self._now = tensors.time(f"{table.about}now", now)
+        self.watch = make_watch(table) if self.training else _unwatched
+        self.now = tensors.time(f"{table.about}now", now)
 
-    def read(
-        self,
-        ids: tf.Tensor,
-        counts: tf.Tensor | None = None,
-        splits: tf.Tensor | None = None,
-        weights: tf.Tensor | None = None,
-    ) -> tf.Tensor:
-        """The rows of `[n]` ids or, given `splits`, each bag's weighted sum: see `Request`."""
-        read = Read(self.table, self.padding_id, ids, counts, splits, weights)
-        if is_substituted():
-            return _thread.substitute(read)
-        compat.refuse_stock_estimator_export(self.table.about)
-        request = Request(ids, self.training, counts, self.padding_id, splits, self._now)
-        result = self._from_store(request, weights)
+    def query(self, finish: Callable[[tf.Tensor], Any], *arguments: tf.Tensor | None) -> Query:
+        """`arguments` are those of a `Read`, from its ids on."""
+        return Query(self, Read(self.table, self.padding_id, *arguments), finish)
+
+
+class Query(NamedTuple):
+    """One feature's lookup, which is yet to be made."""
+
+    reader: Reader
+    read: Read
+    finish: Callable[[tf.Tensor], Any]  # From the read's result to the lookup's.
+
+
+def answer(queries: Sequence[Query]) -> list[Any]:
+    """Makes the lookups together. The readers of one table must have the same arguments."""
+    if is_substituted():
+        found = [_thread.substitute(query.read) for query in queries]
+    else:
+        compat.refuse_stock_estimator_export(queries[0].reader.table.about)
+        found = _read_together(queries)
         if compat.in_plain_graph():
-            tf.add_to_collection(_READS, (read, result))
-        return result
+            for query, result in zip(queries, found):
+                tf.add_to_collection(_READS, (query.read, result))
+    results = []
+    for query, rows in zip(queries, found):
+        with query.reader.table.backend.beside_rows():
+            results.append(query.finish(rows))
+    return results
 
-    def _from_store(self, request: Request, weights: tf.Tensor | None) -> tf.Tensor:
-        table, max_norm = self.table, self.table.spec.max_norm
-        if weights is None and max_norm is None:
-            return table.store.lookup(request, self._watch)
 
-        # These gradients need the rows as they are now, and the table may have moved on by then.
-        # So they work on a copy, of the distinct rows only.
-        groups = table.backend.group(request)
-        distinct = dataclasses.replace(
-            request, ids=groups.ids, counts=groups.counts, padding_id=None, splits=None
-        )
-        rows = table.store.lookup(distinct, self._watch)
-        if max_norm is not None:
-            rows = clip_rows(rows, max_norm)
-        return table.backend.expand(rows, groups.inverse, request.splits, weights)
+def _read_together(queries: Sequence[Query]) -> list[tf.Tensor]:
+    readers = {query.reader.table: query.reader for query in queries}
+    reads = {table: [q.read for q in queries if q.reader.table is table] for table in readers}
+    merged = _read_tables(readers, {table: merge(own) for table, own in reads.items()})
+    results = {table: iter(separate(merged[table], own)) for table, own in reads.items()}
+    return [next(results[query.reader.table]) for query in queries]
+
+
+def _read_tables(
+    readers: dict[InnerTable, Reader], reads: dict[InnerTable, Read]
+) -> dict[InnerTable, tf.Tensor]:
+    requests, copied = {}, {}
+    for table, read in reads.items():
+        training, now = readers[table].training, readers[table].now
+        request = Request(read.ids, training, read.counts, read.padding_id, read.splits, now)
+        if read.weights is not None or table.spec.max_norm is not None:
+            # These gradients need the rows as they are now, and the table may have moved on by
+            # then. So they work on a copy, of the distinct rows only.
+            groups = copied[table] = table.backend.group(request)
+            request = Request(groups.ids, training, groups.counts, now=now)
+        requests[table] = request
+
+    results = look_up_tables(requests, {table: each.watch for table, each in readers.items()})
+    for table, groups in copied.items():
+        rows, read = results[table], reads[table]
+        if table.spec.max_norm is not None:
+            with table.backend.beside_rows():
+                rows = clip_rows(rows, table.spec.max_norm)
+        results[table] = table.backend.expand(rows, groups.inverse, read.splits, read.weights)
+    return results
 
 
 def clip_rows(rows: tf.Tensor, max_norm: float) -> tf.Tensor:

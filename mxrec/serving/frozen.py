@@ -43,7 +43,7 @@ class FrozenTable:
         self.rows = make(tf.float32, [None, table.spec.dimension], of_rows)
 
     def read(self, read: Read) -> tf.Tensor:
-        """What `Reader.read` gives when it is not training."""
+        """The result of a read that is not training."""
         known = self.ids.read_value()
         size = tf.size(known) - 1
         places = tf.searchsorted(known, read.ids)

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-# By how the name of an op's type starts.
-_NOT_STOCK = {
-    ("MxrecExchange", "Hcom"): "it talks to other ranks; export the tensor that it is given",
-    ("Mxrec",): (
+from mxrec.backends import op_types
+
+# Each reason goes with a test of an op's type.
+_NOT_STOCK: dict[Callable[[str], bool], str] = {
+    op_types.talks_to_ranks: "it talks to other ranks; export the tensor that it is given",
+    op_types.is_ours: (
         "it is mxrec's. Only lookups can be exported, and in a session's graph only those outside "
         "tf.cond, loops and functions; table methods and updates cannot"
     ),
 }
 _UNSERVABLE = {
     **_NOT_STOCK,
-    ("PyFunc", "EagerPyFunc"): "it calls Python",
-    ("MutableHashTable", "MutableDenseHashTable"): "its contents would be left behind",
+    lambda kind: kind.startswith(("PyFunc", "EagerPyFunc")): "it calls Python",
+    lambda kind: kind.startswith(("MutableHashTable", "MutableDenseHashTable")): (
+        "its contents would be left behind"
+    ),
 }
 
 
@@ -85,9 +89,9 @@ def check_stock(graph: tf.GraphDef, nodes: Sequence[tf.NodeDef]) -> None:
 
 def _refuse(graph: tf.GraphDef, nodes: Sequence[tf.NodeDef], reasons: Mapping[Any, str]) -> None:
     inner = [node for function in called_functions(graph, nodes) for node in function.node_def]
-    for kinds, reason in reasons.items():
+    for applies, reason in reasons.items():
         for node in [*nodes, *inner]:
-            if node.op.startswith(kinds):
+            if applies(node.op):
                 raise ValueError(
                     f'the outputs need the op "{node.name}" ({node.op}), which cannot be exported: '
                     + reason

@@ -5,21 +5,23 @@ from __future__ import annotations
 import dataclasses
 import functools
 import zlib
-from typing import Callable, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.interface import Backend, Request, Rule, Ticket, Watch
+from mxrec.backends.interface import Backend, Expansion, Request, Rule, Ticket, Watch
+from mxrec.backends.sets import Change, joined
 from mxrec.distributed.communicator import Communicator, Received
 from mxrec.specs.table import ShardSpec
-from mxrec.table.spanning import SpanningStore
-from mxrec.table.turns import Turn, Turns
+from mxrec.table.spanning import SpanningSet, SpanningStore
+from mxrec.table.turns import Gate, Turn, Turns
 
 
 class _Ticket(NamedTuple):
     shard: Ticket  # For the ids of all ranks.
-    size: tf.Tensor  # [1]: how many of them are this rank's.
-    turn: Turn
+    sizes: tf.Tensor  # [1]: how many of them are this rank's.
+    serial: tf.Tensor  # With `crowded`, the lookup's `Turn`.
+    crowded: tf.Tensor
 
 
 class DataParallel(SpanningStore):
@@ -40,70 +42,89 @@ class DataParallel(SpanningStore):
         if first.block is not None:
             first = dataclasses.replace(first, block=functools.partial(self._agree, first.block))
         super().__init__(dataclasses.replace(spec, first_values=first), backend, communicator)
-        self._turns = Turns(communicator.rank == 0, self._exchange)
+        self.gate = Gate(communicator.rank == 0)
 
-    def lookup(self, request: Request, watch: Watch) -> tf.Tensor:
-        if not request.training:
-            return self._shard.lookup(request, watch)
-        groups = self._backend.group(request)
-        with self._backend.host():
-            size = groups.sizes[0]
-            clock = tf.reshape(tf.cast(tf.timestamp(), tf.int64), [1])
-            own = [groups.ids[:size], groups.counts[:size], self._times(request), clock]
-
-        def look_up(asked: Received) -> tuple[tuple[tf.Tensor, tf.Tensor, Ticket], tf.Tensor]:
-            ids, counts, now, clocks = asked.tensors
-            with self._backend.host():
-                everyone = Request(ids, True, counts, now=now, wall_clock=tf.reduce_max(clocks))
-                start = tf.reduce_sum(asked.sizes[: self._communicator.rank])
-            rows, ticket = self._train_shard(everyone)
-            return (rows, start, ticket), tf.nest.flatten(ticket)[0]
-
-        (rows, start, ticket), turn, ended = self._turns.take(
-            "ids of training lookup", own, look_up
-        )
-        with self._backend.host(), tf.control_dependencies(ended):
-            start = tf.identity(start)
-        # Not `rows[a:b]`, which on TensorFlow 1.15 has an `assign` and passes for a variable.
-        watched = watch(
-            tf.slice(rows, [start, 0], [size, self._spec.dim]), _Ticket(ticket, groups.sizes, turn)
-        )
-        return self._backend.expand(watched, groups.inverse, request.splits)
-
-    def update(
-        self, rule: Rule, hyper: tf.Tensor, gradients: Sequence[tuple[Ticket, tf.Tensor]]
-    ) -> tf.Operation | None:
-        gathered = []
-        for ticket, gradient in gradients:
-            received = self._exchange(
-                "gradients",
-                shared=[gradient],
-                sizes=ticket.size,
-                follows=ticket.turn.serial,
-                signature=self._describe_rule(rule),
-            )
-            gathered.append((ticket.shard, received.tensors[0]))
-        return self._turns.follow(
-            "update",
-            gradients[0][0].turn,
-            [hyper, *(gradient for _, gradient in gathered)],
-            lambda: self._shard.update(rule, hyper, gathered),
-        )
+    @classmethod
+    def join(cls, stores: Sequence[Any]) -> SpanningSet:
+        return _Set(stores)
 
     def evict(self, now: tf.Tensor | None) -> tf.Tensor:
-        def evict(times: Received) -> tuple[tf.Tensor, tf.Tensor]:
+        def evict(times: Received) -> tuple[tf.Tensor, list[tf.Tensor]]:
             evicted = self._evict_shard(times.tensors[0], now is not None)
-            return evicted, evicted
+            return evicted, [evicted]
 
-        evicted, _, ended = self._turns.take("time of eviction", [self._eviction_time(now)], evict)
-        with self._backend.host(), tf.control_dependencies(ended):
+        turns = Turns([self.gate], self._exchange)
+        evicted, _, ended = turns.take("time of eviction", [self._eviction_time(now)], evict)
+        with tf.control_dependencies(ended):
             return tf.identity(evicted)
 
-    def _describe(self) -> str:
-        return f"{super()._describe()}, weights {self._weights}"
+    def describe(self) -> str:
+        return f"{super().describe()}, weights {self._weights}"
 
     def _agree(self, block: Callable[[], tf.Tensor]) -> tf.Tensor:
         """Rank 0's first values, on every rank."""
         rows = block()
-        sent = rows if self._communicator.rank == 0 else rows[:0]
+        sent = rows if self.communicator.rank == 0 else rows[:0]
         return self._exchange("first values", shared=[sent]).tensors[0]
+
+
+class _Set(SpanningSet):
+    def __init__(self, stores: Sequence[DataParallel]) -> None:
+        super().__init__(stores)
+        self._turns = Turns([store.gate for store in stores], self._exchange)
+
+    def lookup(self, requests: Sequence[Request], watches: Sequence[Watch]) -> list[tf.Tensor]:
+        if not requests[0].training:
+            return self._shards.lookup(requests, watches)
+        groups, count = self._backend.group_each(requests), len(requests)
+        sizes = joined([each.sizes for each in groups])
+        lengths = tf.unstack(sizes)
+        own = [
+            *(_unpadded(each.ids, length) for each, length in zip(groups, lengths)),
+            *(_unpadded(each.counts, length) for each, length in zip(groups, lengths)),
+            self._times(requests[0]),
+            tf.reshape(tf.cast(tf.timestamp(), tf.int64), [1]),
+        ]
+
+        def look_up(asked: Received) -> tuple[Any, list[tf.Tensor]]:
+            *gathered, now, clocks = asked.tensors
+            clock = tf.reduce_max(clocks)
+            pairs = zip(gathered, gathered[count:])
+            found, tickets = self._look_up_shards(
+                [Request(ids, True, counts, now=now, wall_clock=clock) for ids, counts in pairs]
+            )
+            before = tf.reshape(asked.sizes, [count, -1])[:, : self._communicator.rank]
+            made = [tf.nest.flatten(ticket)[0] for ticket in tickets]
+            return (found, tickets, tf.reduce_sum(before, axis=1)), made
+
+        (found, tickets, starts), turn, ended = self._turns.take(
+            "ids of training lookup", own, look_up, sizes
+        )
+        with tf.control_dependencies(ended):
+            starts = tf.unstack(starts, count)
+        expansions = []
+        for i, (request, watch) in enumerate(zip(requests, watches)):
+            # Not `rows[a:b]`, which on TensorFlow 1.15 has an `assign` and passes for a variable.
+            with self._backend.beside_rows():
+                rows = tf.slice(found[i], [starts[i], 0], [lengths[i], self._members[i].spec.dim])
+            rows = watch(rows, _Ticket(tickets[i], groups[i].sizes, *turn))
+            expansions.append(Expansion(rows, groups[i].inverse, request.splits))
+        return self._backend.expand_each(expansions)
+
+    def update(
+        self, rule: Rule, changes: Sequence[Change], job_step: tf.Tensor | None
+    ) -> tf.Operation | None:
+        gathered = self._send_gradients(rule, changes, "shared")
+        ready = [change.hyper for change in gathered] + ([] if job_step is None else [job_step])
+        ready += [gradient for change in gathered for _, gradient in change.gradients]
+        tickets = [change.gradients[0][0] for change in changes]
+        flags = list({id(ticket.crowded): ticket.crowded for ticket in tickets}.values())
+        turn = Turn(tickets[0].serial, flags[0] if len(flags) == 1 else tf.reduce_any(flags))
+        return self._turns.follow(
+            "update", turn, ready, lambda: self._shards.update(rule, gathered, job_step)
+        )
+
+
+def _unpadded(vector: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    """A back end pads its groups only to give them a static shape."""
+    return vector[:length] if vector.shape.is_fully_defined() else vector

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.interface import Groups, Request, Rule, Ticket, Watch
+from mxrec.backends.interface import Expansion, Groups, Request, Rule, Ticket, Watch
+from mxrec.backends.sets import Change, joined
 from mxrec.distributed.communicator import Received
-from mxrec.specs.table import STATS
-from mxrec.table.spanning import SpanningStore
+from mxrec.table.spanning import SpanningSet, SpanningStore
 
 
 class _Ticket(NamedTuple):
@@ -19,64 +19,67 @@ class _Ticket(NamedTuple):
 
 
 class ModelParallel(SpanningStore):
-    """A step is three exchanges: ids to their owners, rows back, and gradients to the owners."""
-
     strategy = "MP"
 
-    def lookup(self, request: Request, watch: Watch) -> tf.Tensor:
-        groups = self._backend.group(request, self._communicator.size)
-        rows = (
-            self._train(request, groups, watch) if request.training else self._read(groups, watch)
-        )
-        return self._backend.expand(rows, groups.inverse, request.splits)
-
-    def update(
-        self, rule: Rule, hyper: tf.Tensor, gradients: Sequence[tuple[Ticket, tf.Tensor]]
-    ) -> tf.Operation | None:
-        owned = []
-        for ticket, gradient in gradients:
-            received = self._exchange(
-                "gradients",
-                dealt=[gradient],
-                sizes=ticket.sizes,
-                follows=ticket.serial,
-                signature=self._describe_rule(rule),
-            )
-            owned.append((ticket.shard, received.tensors[0]))
-        return self._shard.update(rule, hyper, owned)
+    @classmethod
+    def join(cls, stores: Sequence[Any]) -> SpanningSet:
+        return _Set(stores)
 
     def upsert(self, ids: tf.Tensor, rows: tf.Tensor) -> tf.Operation | None:
-        with self._backend.host():
-            owned = tf.equal(ids % self._communicator.size, self._communicator.rank)
-            ids, rows = tf.boolean_mask(ids, owned), tf.boolean_mask(rows, owned)
-        return self._shard.upsert(ids, rows)
+        owned = tf.equal(ids % self.communicator.size, self.communicator.rank)
+        return self.shard.upsert(tf.boolean_mask(ids, owned), tf.boolean_mask(rows, owned))
 
     def evict(self, now: tf.Tensor | None) -> tf.Tensor:
         (times,) = self._exchange("time of eviction", shared=[self._eviction_time(now)]).tensors
         return self._evict_shard(times, now is not None)
 
-    def _train(self, request: Request, groups: Groups, watch: Watch) -> tf.Tensor:
-        with self._backend.host():
-            size = tf.slice(self.stats(), [STATS.index("size")], [1])
+
+class _Set(SpanningSet):
+    """A step is three exchanges: ids to their owners, rows back, and gradients to the owners."""
+
+    def lookup(self, requests: Sequence[Request], watches: Sequence[Watch]) -> list[tf.Tensor]:
+        groups = self._backend.group_each(requests, self._communicator.size)
+        first = requests[0]
+        found = self._train(first, groups, watches) if first.training else self._read(groups)
+        return self._backend.expand_each(
+            [Expansion(rows, g.inverse, r.splits) for rows, g, r in zip(found, groups, requests)]
+        )
+
+    def update(
+        self, rule: Rule, changes: Sequence[Change], job_step: tf.Tensor | None
+    ) -> tf.Operation | None:
+        return self._shards.update(rule, self._send_gradients(rule, changes, "dealt"), job_step)
+
+    def _train(
+        self, first: Request, groups: Sequence[Groups], watches: Sequence[Watch]
+    ) -> list[tf.Tensor]:
         asked = self._exchange(
             "ids of training lookup",
-            dealt=[groups.ids, groups.counts],
-            sizes=groups.sizes,
-            shared=[self._times(request), size],
+            dealt=[*(each.ids for each in groups), *(each.counts for each in groups)],
+            sizes=joined([each.sizes for each in groups]),
+            shared=[self._times(first), self._shards.sizes()],
         )
-        ids, counts, now, sizes = asked.tensors
-        with self._backend.host(), tf.control_dependencies([self.note_sizes(sizes)]):
+        *dealt, now, sizes = asked.tensors
+        with tf.control_dependencies(self._shards.note_sizes(sizes)):
             now = tf.identity(now)
-        rows, ticket = self._train_shard(Request(ids, training=True, counts=counts, now=now))
-        answer = self._answer("rows of training lookup", rows, asked)
-        return watch(answer.tensors[0], _Ticket(ticket, groups.sizes, answer.serial))
-
-    def _read(self, groups: Groups, watch: Watch) -> tf.Tensor:
-        asked = self._exchange("ids of read-only lookup", dealt=[groups.ids], sizes=groups.sizes)
-        rows = tf.stop_gradient(
-            self._shard.lookup(Request(asked.tensors[0], training=False), watch)
+        pairs = zip(dealt, dealt[len(groups) :])
+        rows, tickets = self._look_up_shards(
+            [Request(ids, training=True, counts=counts, now=now) for ids, counts in pairs]
         )
-        return self._answer("rows of read-only lookup", rows, asked).tensors[0]
+        answer = self._answer("rows of training lookup", rows, asked)
+        return [
+            watch(own, _Ticket(ticket, each.sizes, answer.serial))
+            for watch, own, ticket, each in zip(watches, answer.tensors, tickets, groups)
+        ]
 
-    def _answer(self, what: str, rows: tf.Tensor, asked: Received) -> Received:
-        return self._exchange(what, dealt=[rows], sizes=asked.sizes, follows=asked.serial)
+    def _read(self, groups: Sequence[Groups]) -> list[tf.Tensor]:
+        asked = self._exchange(
+            "ids of read-only lookup",
+            dealt=[each.ids for each in groups],
+            sizes=joined([each.sizes for each in groups]),
+        )
+        rows, _ = self._look_up_shards([Request(ids, training=False) for ids in asked.tensors])
+        return self._answer("rows of read-only lookup", rows, asked).tensors
+
+    def _answer(self, what: str, rows: Sequence[tf.Tensor], asked: Received) -> Received:
+        return self._exchange(what, dealt=rows, sizes=asked.sizes, follows=asked.serial)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.interface import Backend, Request, Rule, Store, Ticket
+from mxrec.backends.interface import Backend, Request, Rule, Store, Ticket, Watch
+from mxrec.backends.sets import Change, StoreSet, joined
 from mxrec.distributed.communicator import Communicator, Received
 from mxrec.runtime.native import ops, shaped
 from mxrec.specs.contents import Contents
@@ -15,84 +17,71 @@ from mxrec.specs.table import ShardSpec
 
 
 class SpanningStore(Store):
-    """Wraps this rank's shard. A subclass says how lookups and updates reach the other shards.
-
-    A lookup finds its distinct ids first, so only those and their rows travel. The tensor that it
-    has watched is the distinct rows, so gradients are summed per id before they travel, too.
-    """
+    """Wraps this rank's shard. Its lookups and updates are those of a set of one table."""
 
     strategy: ClassVar[str]
 
     def __init__(self, spec: ShardSpec, backend: Backend, communicator: Communicator) -> None:
-        self._spec = dataclasses.replace(spec, weights=None)
-        self._backend = backend
-        self._communicator = communicator
-        self._shard = backend.create_shard(spec)
-        self.may_branch = self._shard.may_branch
+        self.spec = dataclasses.replace(spec, weights=None)
+        self.backend = backend
+        self.communicator = communicator
+        self.shard = backend.create_shard(spec)
+        self.may_branch = self.shard.may_branch
+
+    @classmethod
+    @abc.abstractmethod
+    def join(cls, stores: Sequence[Any]) -> SpanningSet:
+        """The set of some stores of this class."""
+
+    def lookup(self, request: Request, watch: Watch) -> tf.Tensor:
+        return self.join([self]).lookup([request], [watch])[0]
+
+    def update(
+        self, rule: Rule, hyper: tf.Tensor, gradients: Sequence[tuple[Ticket, tf.Tensor]]
+    ) -> tf.Operation | None:
+        return self.join([self]).update(rule, [Change(hyper, gradients)], None)
 
     @property
     def initializer(self) -> tf.Operation | None:
-        return self._shard.initializer
+        return self.shard.initializer
 
     def note_job_step(self, step: tf.Tensor, lookups: int) -> tf.Operation | None:
-        return self._shard.note_job_step(step, lookups)
+        return self.shard.note_job_step(step, lookups)
 
     def note_sizes(self, sizes: tf.Tensor) -> tf.Operation | None:
-        return self._shard.note_sizes(sizes)
+        return self.shard.note_sizes(sizes)
 
     def step(self) -> tf.Tensor:
-        return self._shard.step()
+        return self.shard.step()
 
     def clock(self) -> tf.Tensor:
-        return self._shard.clock()
+        return self.shard.clock()
 
     def stats(self) -> tf.Tensor:
-        return self._shard.stats()
+        return self.shard.stats()
 
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
-        return self._shard.export()
+        return self.shard.export()
 
     def upsert(self, ids: tf.Tensor, rows: tf.Tensor) -> tf.Operation | None:
-        return self._shard.upsert(ids, rows)
+        return self.shard.upsert(ids, rows)
 
     def remove(self, ids: tf.Tensor) -> tf.Operation | None:
-        return self._shard.remove(ids)
+        return self.shard.remove(ids)
 
     def clear(self) -> tf.Operation | None:
-        return self._shard.clear()
+        return self.shard.clear()
 
     @property
     def locator(self) -> tf.Tensor:
-        return self._shard.locator
+        return self.shard.locator
 
     def contents(self, sess: tf.Session | None, handle: int | None = None) -> Contents:
-        return self._shard.contents(sess, handle)
+        return self.shard.contents(sess, handle)
 
-    def _exchange(self, what: str, signature: str = "", **arguments: Any) -> Received:
-        """An exchange named for this table. One that starts a step checks that the tables agree."""
-        return self._communicator.exchange(
-            self._spec.about + what,
-            signature=signature if "follows" in arguments else self._describe(),
-            **arguments,
-        )
-
-    def _eviction_time(self, now: tf.Tensor | None) -> tf.Tensor:
-        """What this rank tells the others before they evict, as a vector."""
-        with self._backend.host():
-            return tf.reshape(self.clock() if now is None else now, [-1])
-
-    def _evict_shard(self, times: tf.Tensor, given: bool) -> tf.Tensor:
-        """A time that was given is obeyed, but a suspect clock yields to the other ranks'."""
-        with self._backend.host():
-            time = tf.reduce_max(times) if given else shaped(ops.mxrec_common_time(times), [])
-        return self._shard.evict(time)
-
-    @staticmethod
-    def _describe_rule(rule: Rule) -> str:
-        return f"optimizer {rule.name}, accumulation_steps {rule.runs}"
-
-    def _describe(self) -> str:
-        spec, first = self._spec, self._spec.first_values
+    def describe(self) -> str:
+        """What must be the same on all ranks."""
+        spec, first = self.spec, self.spec.first_values
         return (
             f"{self.strategy}, dimension {spec.dim}, {spec.capacity} rows a rank, "
             f"min_used_times {spec.min_used_times}, admission_capacity {spec.admission_capacity}, "
@@ -101,18 +90,86 @@ class SpanningStore(Store):
             f"initializer {first.distribution}({first.center}, {first.scale}), seed {first.seed}"
         )
 
-    def _times(self, request: Request) -> tf.Tensor:
-        """The request's `now` as a vector, which is empty for the wall clock."""
-        with self._backend.host():
-            return tf.zeros([0], tf.int64) if request.now is None else tf.reshape(request.now, [-1])
+    def _exchange(self, what: str, **arguments: Any) -> Received:
+        return exchange([self], what, **arguments)
 
-    def _train_shard(self, request: Request) -> tuple[tf.Tensor, Ticket]:
-        """A training lookup in this rank's shard: the rows, and the ticket for their gradient."""
+    def _eviction_time(self, now: tf.Tensor | None) -> tf.Tensor:
+        """What this rank tells the others before they evict, as a vector."""
+        return tf.reshape(self.clock() if now is None else now, [-1])
+
+    def _evict_shard(self, times: tf.Tensor, given: bool) -> tf.Tensor:
+        """A time that was given is obeyed, but a suspect clock yields to the other ranks'."""
+        time = tf.reduce_max(times) if given else shaped(ops.mxrec_common_time(times), [])
+        return self.shard.evict(time)
+
+
+def exchange(
+    stores: Sequence[SpanningStore], what: str, signature: str = "", **arguments: Any
+) -> Received:
+    """An exchange named for some tables. One that starts a step checks that the ranks agree."""
+    first, starts = stores[0], "follows" not in arguments
+    if len(stores) == 1:
+        name, signature = first.spec.about + what, first.describe() if starts else signature
+    else:  # Ranks whose other tables differ still meet, and learn of that from the signature.
+        name = f'table "{first.spec.name}" and others: {what}'
+        each = [s.spec.about + s.describe() if starts else s.spec.name for s in stores]
+        signature = "; ".join(filter(None, [signature, *each]))
+    return first.communicator.exchange(name, signature=signature, **arguments)
+
+
+class SpanningSet(StoreSet):
+    """Tables of one strategy, whose ids, rows and gradients each travel in one exchange.
+
+    A lookup finds its distinct ids first, so only those and their rows travel. The tensor that it
+    has watched is the distinct rows, so gradients are summed per id before they travel, too.
+    """
+
+    def __init__(self, stores: Sequence[SpanningStore]) -> None:
+        super().__init__(stores)
+        self._members = stores
+        self._backend, self._communicator = stores[0].backend, stores[0].communicator
+        self._shards = self._backend.join([store.shard for store in stores])
+
+    def _exchange(self, what: str, **arguments: Any) -> Received:
+        return exchange(self._members, what, **arguments)
+
+    @staticmethod
+    def _times(request: Request) -> tf.Tensor:
+        """The request's `now` as a vector, which is empty for the wall clock."""
+        return tf.zeros([0], tf.int64) if request.now is None else tf.reshape(request.now, [-1])
+
+    def _look_up_shards(self, requests: Sequence[Request]) -> tuple[list[tf.Tensor], list[Ticket]]:
+        """A lookup in this rank's shards: the rows and, in training, their gradients' tickets."""
         tickets = []
 
         def keep(rows: tf.Tensor, ticket: Ticket) -> tf.Tensor:
             tickets.append(ticket)
             return rows
 
-        # The gradient comes back by `update`, not through the graph.
-        return tf.stop_gradient(self._shard.lookup(request, keep)), tickets[0]
+        found = self._shards.lookup(requests, [keep] * len(requests))
+        with self._backend.beside_rows():  # A gradient comes back by `update`, not by the graph.
+            return [tf.stop_gradient(rows) for rows in found], tickets
+
+    def _send_gradients(self, rule: Rule, changes: Sequence[Change], how: str) -> list[Change]:
+        """The changes to this rank's shards, after one exchange for each lookup behind them.
+
+        `how` is "dealt" or "shared". A ticket has its shard's, its `sizes` and a `serial`.
+        """
+        lookups: dict[int, list[tuple[int, Any, tf.Tensor]]] = {}
+        for place, change in enumerate(changes):
+            for ticket, gradient in change.gradients:
+                lookups.setdefault(id(ticket.serial), []).append((place, ticket, gradient))
+        arrived: list[list[tuple[Ticket, tf.Tensor]]] = [[] for _ in changes]
+        for entries in lookups.values():
+            places, tickets, gradients = zip(*entries)
+            received = exchange(
+                [self._members[place] for place in dict.fromkeys(places)],
+                "gradients",
+                signature=f"optimizer {rule.name}, accumulation_steps {rule.runs}",
+                sizes=joined([ticket.sizes for ticket in tickets]),
+                follows=tickets[0].serial,
+                **{how: gradients},
+            )
+            for place, ticket, gradient in zip(places, tickets, received.tensors):
+                arrived[place].append((ticket.shard, gradient))
+        return [Change(change.hyper, own) for change, own in zip(changes, arrived)]

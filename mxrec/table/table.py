@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 from mxrec.backends.interface import Backend, Rule, Store
 from mxrec.backends.selection import current_backend
 from mxrec.distributed import world
-from mxrec.runtime import checks, compat, state, tensors
+from mxrec.runtime import checks, compat, scopes, state, tensors
 from mxrec.specs.table import STATS, TableSpec
 from mxrec.table.arguments import shard_spec
 from mxrec.table.sharding import distribute
@@ -29,6 +29,7 @@ class InnerTable:
     store: Store
     graph: tf.Graph | None  # None for an eager table.
     rule: Rule | None = None  # Set by the first optimizer that trains it.
+    trains_in_sets: bool = False  # Whether one training lookup has read it and other tables.
 
     @property
     def about(self) -> str:
@@ -46,7 +47,7 @@ class InnerTable:
 
     @contextlib.contextmanager
     def scope(self, action: str) -> Iterator[None]:
-        """For the ops of one action on the table, which go into the table's own graph."""
+        """For the ops of one action on the table, which go into its own graph and onto the host."""
         with contextlib.ExitStack() as stack:
             in_function = not tf.executing_eagerly() and tf.get_default_graph().building_function
             if self.graph is not None and not in_function:
@@ -57,6 +58,7 @@ class InnerTable:
                     "call get_embedding_table inside the graph"
                 )
             stack.enter_context(tf.name_scope(f"mxrec_{self.spec.name}_{action}"))
+            stack.enter_context(scopes.host())
             yield
 
 
@@ -141,7 +143,7 @@ class StaticEmbTable:
         keys do not all fit, it fails with `ResourceExhaustedError` and writes nothing.
         """
         inner = self._inner
-        with inner.scope("upsert"), inner.backend.host():
+        with inner.scope("upsert"):
             ids = tensors.ids(f"{inner.about}keys", keys)
             rows = tensors.floats(f"{inner.about}values", values)
             wanted = ids.shape.concatenate([self.dim])
@@ -154,18 +156,17 @@ class StaticEmbTable:
                     tensors.same_shape(shape, tensors.shape(rows)), message, rows
                 )
             ids, rows = tensors.flat(ids), tf.reshape(rows, [-1, self.dim])
-        with inner.scope("upsert"):
             return inner.store.upsert(ids, rows)
 
     def remove(self, keys: Any) -> tf.Operation | None:
         """Drops the rows, optimizer state and counts of these ids."""
         inner = self._inner
-        with inner.scope("remove"), inner.backend.host():
+        with inner.scope("remove"):
             return inner.store.remove(tensors.flat(tensors.ids(f"{inner.about}keys", keys)))
 
     def clear(self) -> tf.Operation | None:
         """Drops every row, with its optimizer state, and every count."""
-        with self._inner.scope("clear"), self._inner.backend.host():
+        with self._inner.scope("clear"):
             return self._inner.store.clear()
 
     def evict(self, now: Any = None) -> tf.Tensor:
@@ -179,12 +180,12 @@ class StaticEmbTable:
           How many rows went.
         """
         inner = self._inner
-        with inner.scope("evict"), inner.backend.host():
+        with inner.scope("evict"):
             return inner.store.evict(tensors.time(f"{inner.about}now", now))
 
     def stats(self) -> dict[str, tf.Tensor]:
         """Int64 scalars that describe the shard, all of one moment: see docs/api.md."""
-        with self._inner.scope("stats"), self._inner.backend.host():
+        with self._inner.scope("stats"):
             return dict(zip(STATS, tf.unstack(self._inner.store.stats())))
 
     def summary(self) -> tf.Tensor | None:
@@ -199,7 +200,7 @@ class StaticEmbTable:
             for tag, value in scalars.items():
                 compat.write_scalar_summary(tag, value)
             return None
-        with inner.scope("summary"), inner.backend.host():
+        with inner.scope("summary"):
             summary = tf.raw_ops.ScalarSummary(
                 tags=list(scalars), values=tf.stack(list(scalars.values()))
             )

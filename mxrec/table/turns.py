@@ -8,6 +8,9 @@ TensorFlow's own, which holds no thread of the session while it waits and is fre
 One lookup and its update have only one order. Their runs skip the added exchanges, until the graph
 gets more changes and the table is *crowded*. Eager code and `tf.function` keep to the program's
 order, and need none of this.
+
+A change to several tables takes their locks in the order of their names, so no two wait for each
+other. It is crowded if any of them is.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ from typing import Any, Callable, NamedTuple, Sequence, TypeVar
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from mxrec.backends.sets import joined
 from mxrec.distributed.communicator import Received
 from mxrec.runtime import compat, scopes
 from mxrec.runtime.native import core, ops, shaped
@@ -33,11 +37,10 @@ class Turn(NamedTuple):
     crowded: tf.Tensor  # bool [], the same on all ranks.
 
 
-class Turns:
-    """The turns of one table. `exchange` is its store's."""
+class Gate:
+    """One table's lock, on the rank that `decides`, and the flag that says if it is crowded."""
 
-    def __init__(self, decides: bool, exchange: Callable[..., Received]) -> None:
-        self._exchange = exchange
+    def __init__(self, decides: bool) -> None:
         self._flag = next(_flags)
         self._built: collections.Counter[str] = collections.Counter()
         self._mutex = None
@@ -45,26 +48,43 @@ class Turns:
             with scopes.host(), tf.name_scope("turns") as scope:
                 self._mutex = tf.raw_ops.MutexV2(shared_name=scope[:-1], name=scope)
 
+    def lock(self, kind: str) -> list[tf.Tensor]:
+        self._built[kind] += 1
+        if self._built[kind] > 1:
+            core.raise_flag(self._flag)
+        return [] if self._mutex is None else [tf.raw_ops.MutexLock(mutex=self._mutex)]
+
+    def flag(self) -> tf.Tensor:
+        return shaped(ops.mxrec_read_flag(self._flag), [1])
+
+
+class Turns:
+    """The turns of some tables. `exchange` is named for them. Use it in a table's scope."""
+
+    def __init__(self, gates: Sequence[Gate], exchange: Callable[..., Received]) -> None:
+        self._gates = gates
+        self._exchange = exchange
+
     def take(
         self,
         what: str,
         shared: Sequence[tf.Tensor],
-        change: Callable[[Received], tuple[Result, Any]],
+        change: Callable[[Received], tuple[Result, Sequence[Any]]],
+        sizes: tf.Tensor | None = None,
     ) -> tuple[Result, Turn, list[Any]]:
-        """Makes a change on the `shared` tensors of all ranks.
+        """Makes a change on the `shared` tensors of all ranks, with the exchange's `sizes`.
 
-        `change` gives its result, and the tensor or op after which the shard has changed. This
+        `change` gives its result, and the tensors after which the shards have changed. This
         gives that result, the turn, and what a run must include if it makes the change.
         """
         if not compat.in_plain_graph():
-            begun = self._exchange(what, shared=shared)
+            begun = self._exchange(what, shared=shared, sizes=sizes)
             return change(begun)[0], Turn(begun.serial, tf.constant(False)), []
-        with scopes.host():
-            held = self._lock("taken", shared)
-            with tf.control_dependencies(held):
-                flag = shaped(ops.mxrec_read_flag(self._flag), [1])
-            begun = self._exchange(what, shared=[*shared, flag])
-            turn = Turn(begun.serial, tf.reduce_max(begun.tensors[-1]) > 0)
+        held = self._lock("taken", shared)
+        with tf.control_dependencies(held):
+            flags = joined([gate.flag() for gate in self._gates])
+        begun = self._exchange(what, shared=[*shared, flags], sizes=sizes)
+        turn = Turn(begun.serial, tf.reduce_max(begun.tensors[-1]) > 0)
         result, changed = change(begun._replace(tensors=begun.tensors[:-1]))
         return result, turn, [self._end(what, turn, changed, held)]
 
@@ -81,25 +101,24 @@ class Turns:
         """
         if not compat.in_plain_graph():
             return change()
-        with scopes.host():
-            held = self._lock("followed", ready)
-            begun = self._meet(what, turn, [*ready, *held])
+        held = self._lock("followed", ready)
+        begun = self._meet(what, turn, [*ready, *held])
         with tf.control_dependencies([begun]):
             changed = change()
-        return self._end(what, turn, changed, held)
+        return self._end(what, turn, [changed], held)
 
     def _lock(self, kind: str, ready: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        self._built[kind] += 1
-        if self._built[kind] > 1:
-            core.raise_flag(self._flag)
-        with tf.control_dependencies(ready):
-            return [] if self._mutex is None else [tf.raw_ops.MutexLock(mutex=self._mutex)]
+        held: list[tf.Tensor] = []
+        for gate in self._gates:
+            with tf.control_dependencies(held[-1:] or ready):
+                held += gate.lock(kind)
+        return held
 
-    def _end(self, what: str, turn: Turn, changed: Any, held: Sequence[tf.Tensor]) -> tf.Operation:
-        with scopes.host():
-            ended = self._meet(f"end of {what}", turn, [changed])
-            with tf.control_dependencies([ended]):
-                return tf.raw_ops.ConsumeMutexLock(mutex_lock=held[0]) if held else tf.no_op()
+    def _end(
+        self, what: str, turn: Turn, changed: Sequence[Any], held: Sequence[tf.Tensor]
+    ) -> tf.Operation:
+        with tf.control_dependencies([self._meet(f"end of {what}", turn, changed)]):
+            return tf.group([tf.raw_ops.ConsumeMutexLock(mutex_lock=lock) for lock in held])
 
     def _meet(self, what: str, turn: Turn, after: Sequence[Any]) -> tf.Tensor:
         """Waits for `after` here and, if the table is crowded, on every rank."""

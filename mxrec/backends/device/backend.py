@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ContextManager
+from typing import Any, ContextManager, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -12,6 +12,7 @@ from mxrec.backends.device.matrix import Site
 from mxrec.backends.device.shard import DeviceShard
 from mxrec.backends.index import find_groups
 from mxrec.backends.interface import Backend, Groups, Request, Store
+from mxrec.backends.sets import StoreSet
 from mxrec.runtime import scopes
 from mxrec.specs.table import ShardSpec
 
@@ -24,6 +25,9 @@ class DeviceBackend(Backend):
 
     def create_shard(self, spec: ShardSpec) -> Store:
         return DeviceShard(spec, self._site)
+
+    def join(self, shards: Sequence[Any]) -> StoreSet:
+        return StoreSet(shards)
 
     def host(self) -> ContextManager[None]:
         return scopes.host()

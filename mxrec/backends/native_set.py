@@ -1,0 +1,138 @@
+"""The native back end's ops on several tables at once. See cpp/core/table/table_set.h."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from mxrec.backends.index import IndexedShard, result_rows
+from mxrec.backends.interface import Expansion, Groups, Request, Rule, Watch
+from mxrec.backends.sets import Change, StoreSet
+from mxrec.runtime import compat
+from mxrec.runtime.native import ops, optional_input, shaped, text_input
+
+for _op in ("MxrecLookupMany", "MxrecReadMany"):
+    tf.no_gradient(_op)
+
+
+def request_inputs(requests: Sequence[Request]) -> tuple[np.ndarray, list[tf.Tensor]]:
+    """The requests' forms and tensors, as cpp/ops/lists.h reads them."""
+    forms, tensors = [], []
+    for request in requests:
+        optional = [request.counts, request.splits, request.padding_id]
+        forms.append([*(value is not None for value in optional), request.padding_id or 0])
+        tensors += [each for each in (request.ids, *optional[:2]) if each is not None]
+    return np.array(forms, np.int64), tensors
+
+
+class NativeSet(StoreSet):
+    def __init__(self, shards: Sequence[IndexedShard]) -> None:
+        super().__init__(shards)
+        self._shards = shards
+        self._read_handles: list[tf.Tensor] = []
+
+    def lookup(self, requests: Sequence[Request], watches: Sequence[Watch]) -> list[tf.Tensor]:
+        forms, tensors = request_inputs(requests)
+        shapes = [
+            [result_rows(request.ids, request.splits), shard.spec.dim]
+            for request, shard in zip(requests, self._shards)
+        ]
+        first = requests[0]
+        if not first.training:
+            return list(map(shaped, ops.mxrec_read_many(forms, self._handles(), tensors), shapes))
+        times = optional_input(first.now), optional_input(first.wall_clock)
+        found = ops.mxrec_lookup_many(forms, *times, self._handles(), tensors)
+        return [
+            watch(shaped(rows, shape), shaped(ticket, [None]))
+            for watch, rows, shape, ticket in zip(watches, found.rows, shapes, found.tickets)
+        ]
+
+    def update(
+        self, rule: Rule, changes: Sequence[Change], job_step: tf.Tensor | None
+    ) -> tf.Operation | None:
+        states = [rule.first_state(shard.spec.dim) for shard in self._shards]
+        forms = [[len(change.gradients), len(state)] for change, state in zip(changes, states)]
+        hypers = [change.hyper for change in changes]
+        pairs = [pair for change in changes for pair in change.gradients]
+        return ops.mxrec_update_many(
+            np.array(forms, np.int64),
+            text_input(rule.name),
+            np.array([value for state in states for value in state], np.float32),
+            hypers[0] if all(hyper is hypers[0] for hyper in hypers) else tf.stack(hypers),
+            rule.runs,
+            optional_input(job_step),
+            [
+                _handle_behind(change.gradients[0][0], shard)
+                for change, shard in zip(changes, self._shards)
+            ],
+            [ticket for ticket, _ in pairs],
+            [gradient for _, gradient in pairs],
+        )
+
+    def sizes(self) -> tf.Tensor:
+        return shaped(ops.mxrec_sizes_many(self._handles()), [len(self._shards)])
+
+    def note_sizes(self, sizes: tf.Tensor) -> list[tf.Operation | None]:
+        return [ops.mxrec_note_sizes_many(sizes, self._handles())]
+
+    def _handles(self) -> list[tf.Tensor]:
+        self._read_handles = self._read_handles or [shard.handle() for shard in self._shards]
+        return self._read_handles
+
+
+def _handle_behind(ticket: tf.Tensor, shard: IndexedShard) -> tf.Tensor:
+    """The handle that a ticket's lookup has read, which saves the update an op for each table."""
+    if not compat.in_plain_graph() or ticket.op.type != "MxrecLookupMany":
+        return shard.handle()
+    handles_start = 3
+    return ticket.op.inputs[handles_start + ticket.value_index - ticket.op.get_attr("N")]
+
+
+def group_each(requests: Sequence[Request], parts: int) -> list[Groups]:
+    forms, tensors = request_inputs(requests)
+    found = ops.mxrec_distinct_many(forms, parts, tensors, N=len(requests))
+    return [
+        Groups(
+            shaped(ids, [None]),
+            shaped(counts, [None]),
+            shaped(inverse, request.ids.shape),
+            shaped(sizes, [parts]),
+        )
+        for request, ids, counts, inverse, sizes in zip(requests, *found)
+    ]
+
+
+def expand_each(expansions: Sequence[Expansion]) -> list[tf.Tensor]:
+    unpooled = optional_input(None)
+    results = ops.mxrec_expand_many(
+        [each.rows for each in expansions],
+        [each.inverse for each in expansions],
+        [unpooled if each.splits is None else each.splits for each in expansions],
+    )
+    return [
+        shaped(result, [result_rows(each.inverse, each.splits), each.rows.shape[1]])
+        for result, each in zip(results, expansions)
+    ]
+
+
+@tf.RegisterGradient("MxrecExpandMany")
+def _expand_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
+    """A table that the loss does not use gets no gradient, as one of zeros would be a step."""
+    count, inputs = len(gradients), list(op.inputs)
+    used = [i for i in range(count) if not _is_filler(gradients[i], op.outputs[i])]
+    results: list[tf.Tensor | None] = [None] * len(inputs)
+    if used:
+        lists = [[inputs[start + i] for i in used] for start in range(0, len(inputs), count)]
+        found = ops.mxrec_expand_many_gradient(*lists, [gradients[i] for i in used])
+        for i, gradient in zip(used, found):
+            results[i] = shaped(gradient, inputs[i].shape)
+    return results
+
+
+def _is_filler(gradient: tf.Tensor | None, output: tf.Tensor) -> bool:
+    """Whether it is what `tf.gradients` makes up for an output that has no gradient."""
+    if gradient is None or tf.executing_eagerly():
+        return gradient is None
+    return gradient.op.type == "ZerosLike" and gradient.op.inputs[0] is output

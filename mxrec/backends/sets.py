@@ -1,0 +1,65 @@
+"""The stores of several tables, which take a step together."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from mxrec.backends.interface import Request, Rule, Store, Ticket, Watch
+from mxrec.specs.table import STATS
+
+
+class Change(NamedTuple):
+    """One table's part of an update: see `Store.update`."""
+
+    hyper: tf.Tensor
+    gradients: Sequence[tuple[Ticket, tf.Tensor]]
+
+
+class StoreSet:
+    """Each method takes and gives one entry for each store.
+
+    This class goes through the stores one by one. A subclass gives the same numbers in fewer ops
+    or exchanges, and the tickets of a set are those of its stores. Make a set for each use.
+    """
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self._stores = stores
+
+    def lookup(self, requests: Sequence[Request], watches: Sequence[Watch]) -> list[tf.Tensor]:
+        """The requests have the same `training`, `now` and `wall_clock`."""
+        return [
+            store.lookup(request, watch)
+            for store, request, watch in zip(self._stores, requests, watches)
+        ]
+
+    def update(
+        self, rule: Rule, changes: Sequence[Change], job_step: tf.Tensor | None
+    ) -> tf.Operation | None:
+        """One step of each store. `job_step` is for `Store.note_job_step`."""
+        updates = []
+        for store, (hyper, gradients) in zip(self._stores, changes):
+            update = store.update(rule, hyper, gradients)
+            if job_step is not None:
+                with tf.control_dependencies([update]):
+                    update = store.note_job_step(job_step, len(gradients))
+            updates.append(update)
+        return updates[0] if len(updates) == 1 else tf.group(updates)
+
+    def sizes(self) -> tf.Tensor:
+        """The rows in use in each store, as an int64 vector."""
+        return joined([tf.slice(each.stats(), [STATS.index("size")], [1]) for each in self._stores])
+
+    def note_sizes(self, sizes: tf.Tensor) -> list[tf.Operation | None]:
+        """`Store.note_sizes`, given every rank's `sizes()` in one vector."""
+        count = len(self._stores)
+        return [
+            store.note_sizes(sizes if count == 1 else sizes[place::count])
+            for place, store in enumerate(self._stores)
+        ]
+
+
+def joined(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Concatenates along the first axis, with no op for one tensor."""
+    return tensors[0] if len(tensors) == 1 else tf.concat(list(tensors), 0)
