@@ -10,7 +10,7 @@ from typing import Mapping
 
 from mxrec._version import __version__
 from mxrec.ascend import environment
-from mxrec.distributed import stopping, world
+from mxrec.distributed import stopping, threads, world
 from mxrec.runtime import checks, config, copies, cores, launcher, native, state
 from mxrec.specs.table import CONFIGURABLE
 from mxrec.table.arguments import check_configured
@@ -44,6 +44,7 @@ def init(toml_path: str | os.PathLike[str] | None = None) -> None:
 
         _start_logging(settings.log_level, changes)
         _set_environment(variables, changes)
+        _set_environment(threads.pool_variables(runtime.size, os.environ), changes)
         native.core.set_threads(runtime.threads)
         native.core.use_simd_level(simd_level)
         state.install(runtime)

@@ -47,19 +47,25 @@ class HcclCommunicator(MpiCommunicator):
         if sizes is None or not _are_rows(sent) or not compat.in_plain_graph():
             return super().exchange(name, dealt=dealt, sizes=sizes, shared=shared, **options)
 
-        (rows,) = sent
-        dim = rows.shape.as_list()[1]
-        with scopes.host(), tf.control_dependencies(_lookups_behind(rows)):
-            sizes = tf.broadcast_to(sizes, [self.size])
-            each = tf.ones([self.size], tf.int64)
-            announced = super().exchange(name, dealt=[sizes], sizes=each, **options)
-            incoming = tf.reshape(announced.tensors[0], [self.size])
-            starts = tf.cumsum(sizes, exclusive=True) if dealt else tf.zeros_like(sizes)
-            layout = [sizes, starts, incoming, tf.cumsum(incoming, exclusive=True)]
-            in_elements = [vector * dim for vector in layout]
-        with scopes.beside_rows(None):
-            arrived = self._hccl().all_to_all_v(tf.reshape(rows, [-1]), *in_elements)
-            return Received([tf.reshape(arrived, [-1, dim])], incoming, announced.serial)
+        count, ranks = len(sent), self.size
+        lookups = [op for rows in sent for op in _lookups_behind(rows)]
+        with scopes.host(), tf.control_dependencies(lookups):
+            sizes = tf.broadcast_to(tf.reshape(sizes, [count, -1]), [count, ranks])
+            each = tf.ones([ranks], tf.int64)
+            announced = super().exchange(name, dealt=[tf.transpose(sizes)], sizes=each, **options)
+            incoming = tf.transpose(tf.reshape(announced.tensors[0], [ranks, count]))
+            starts = tf.cumsum(sizes, 1, exclusive=True) if dealt else tf.zeros_like(sizes)
+            layout = [sizes, starts, incoming, tf.cumsum(incoming, 1, exclusive=True)]
+            incoming = tf.reshape(incoming, [count * ranks])
+        arrived: list[tf.Tensor] = []
+        for place, rows in enumerate(sent):  # One collective for each table, in order.
+            dim = rows.shape.as_list()[1]
+            with scopes.host():
+                in_elements = [matrix[place] * dim for matrix in layout]
+            with scopes.beside_rows(None), tf.control_dependencies(arrived[-1:]):
+                flat = self._hccl().all_to_all_v(tf.reshape(rows, [-1]), *in_elements)
+                arrived.append(tf.reshape(flat, [-1, dim]))
+        return Received(arrived, incoming, announced.serial)
 
     def allreduce(self, name: str, tensor: tf.Tensor) -> tf.Tensor:
         if tensor.dtype.base_dtype not in _REDUCIBLE or not compat.in_plain_graph():
@@ -108,7 +114,7 @@ def _obstacles(devices: Sequence[Any], own: Sequence[str | None]) -> Iterator[st
 
 
 def _are_rows(sent: Sequence[tf.Tensor]) -> bool:
-    return len(sent) == 1 and sent[0].dtype == tf.float32 and sent[0].shape.ndims == 2
+    return all(each.dtype == tf.float32 and each.shape.ndims == 2 for each in sent)
 
 
 def _lookups_behind(rows: tf.Tensor) -> list[tf.Operation]:

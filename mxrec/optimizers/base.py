@@ -15,6 +15,7 @@ from mxrec.lookup.embeddings import get_sparse_embedding, source_of
 from mxrec.optimizers import mistakes
 from mxrec.optimizers.hyperparameters import Range
 from mxrec.runtime import checks, compat, scopes, tensors
+from mxrec.table.sets import update_tables
 from mxrec.table.table import InnerTable, StaticEmbTable
 
 _LOG = logging.getLogger("mxrec")
@@ -128,7 +129,7 @@ class SparseOptimizer(tf.train.Optimizer):
             (table, gradient) for table, entries in tables.items() for _, gradient in entries
         )
         step = mistakes.job_step(global_step, all(table.store.may_branch for table in tables))
-        return [self.update_table(table, entries, step) for table, entries in tables.items()]
+        return update_tables(self._rule, self._hyper, tables, step)
 
     def _hyper(self, steps: Callable[[], tf.Tensor]) -> list[Any]:
         numbers = {"learning_rate": self._check("learning_rate", self._lr), **self._numbers}
@@ -161,14 +162,7 @@ class SparseOptimizer(tf.train.Optimizer):
         `job_step` is an int64 scalar: how many steps the rest of the model has taken.
         """
         self.check_table(table)
-        with table.backend.host():
-            hyper = tf.convert_to_tensor(self._hyper(table.store.step), tf.float32)
-        update = table.store.update(self._rule, hyper, gradients)
-        table.rule = self._rule
-        if job_step is None:
-            return update
-        with table.backend.host(), tf.control_dependencies([update]):
-            return table.store.note_job_step(job_step, len(gradients))
+        return update_tables(self._rule, self._hyper, {table: gradients}, job_step)[0]
 
     def _update_variable(self, variable: Any, gradient: tf.Tensor) -> tf.Operation | None:
         """The rule on every row of a variable, whose last axis counts as the row."""
