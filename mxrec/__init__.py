@@ -27,6 +27,7 @@ __all__ = [
     "__version__",
     "distributed",
     "embedding_lookup",
+    "embedding_lookup_many",
     "embedding_lookup_sparse",
     "export_saved_model",
     "get_embedding_table",

@@ -17,6 +17,7 @@ from mxrec.lifecycle import init as init
 from mxrec.lifecycle import shutdown as shutdown
 from mxrec.lookup.embeddings import LOCAL_EMBEDDING_COLLECTION as LOCAL_EMBEDDING_COLLECTION
 from mxrec.lookup.embeddings import get_sparse_embedding as get_sparse_embedding
+from mxrec.lookup.many import embedding_lookup_many as embedding_lookup_many
 from mxrec.lookup.plain import embedding_lookup as embedding_lookup
 from mxrec.lookup.pooled import embedding_lookup_sparse as embedding_lookup_sparse
 from mxrec.lookup.pooled import safe_embedding_lookup_sparse as safe_embedding_lookup_sparse
