@@ -39,7 +39,8 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"no workload is named {name!r}; choose from {', '.join(WORKLOADS)}")
     if not (options.peers or options.no_peers or options.toy):
         options.peers = peers.DEFAULT_FOLDER
-    for name in peers.NAMES if options.peers else ():
+    needed = peers.NAMES if "adagrad" in options.only else ("tfra",)  # FBGEMM has one workload.
+    for name in needed if options.peers else ():
         if not peers.python(options.peers, name).exists():
             parser.error(
                 f"{name} is not installed in {options.peers}: "

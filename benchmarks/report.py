@@ -36,11 +36,20 @@ def losses(results: dict[str, Any]) -> str:
 
 
 def markdown(results: dict[str, Any], chart: str) -> str:
-    parts = [setting(results), f"![mxrec's speed over each peer's]({chart})"]
+    parts = [setting(results)]
+    earlier = [f"`{name}`" for name, each in results["workloads"].items() if "setting" in each]
+    if earlier:
+        parts.append(
+            "These workloads come from an earlier run, on earlier code, and each says what it was "
+            f"measured on: {', '.join(earlier)}. "
+            "A dagger marks them in the chart and the next table."
+        )
+    parts.append(f"![mxrec's speed over each peer's]({chart})")
     parts += ["### Where mxrec falls short", losses(results)]
     for name, workload in results["workloads"].items():
         figures = [Figure(**fields) for fields in workload["figures"]]
-        parts += [f"### `{name}`", workload["caption"], table(figures)]
+        note = [f"† {workload['setting']}"] if "setting" in workload else []
+        parts += [f"### `{name}`", workload["caption"], *note, table(figures)]
     return "\n\n".join(parts)
 
 
@@ -65,16 +74,17 @@ def draw(results: dict[str, Any], path: Path) -> None:
 
 
 def merge(paths: list[Path]) -> dict[str, Any]:
-    """The first file, with any workloads that later ones ran again."""
+    """The last file, with any workloads that only earlier ones have, each with its own setting."""
     runs = [json.loads(path.read_text()) for path in paths]
+    workloads = {}
     for path, run in zip(paths, runs):
         if run.get("format") != FORMAT:
             raise ValueError(f"{path} has format {run.get('format')}, and this reads {FORMAT}")
-        if (run["machine"], run["toy"]) != (runs[0]["machine"], runs[0]["toy"]):
-            raise ValueError(f"{path} is from another machine or size than {paths[0]}")
-        runs[0]["workloads"].update(run["workloads"])
-        runs[0]["versions"].update(run["versions"])
-    return runs[0]
+        if run["toy"] != runs[0]["toy"]:
+            raise ValueError(f"{path} is of another size than {paths[0]}")
+        for name, workload in run["workloads"].items():
+            workloads[name] = workload if run is runs[-1] else {"setting": setting(run), **workload}
+    return {**runs[-1], "workloads": workloads}
 
 
 def rewrite(page: Path, results: dict[str, Any]) -> None:
@@ -92,7 +102,7 @@ def rewrite(page: Path, results: dict[str, Any]) -> None:
 
 def _all_figures(results: dict[str, Any]) -> list[Figure]:
     return [
-        Figure(**{**fields, "case": f"{name}, {fields['case']}"})
+        Figure(**{**fields, "case": f"{name}{'†' * ('setting' in workload)}, {fields['case']}"})
         for name, workload in results["workloads"].items()
         for fields in workload["figures"]
     ]

@@ -114,6 +114,16 @@ def tables(track: Track) -> None:
         track.cost("26 tables", "one table", 1.5)
 
 
+def small_tables(track: Track) -> None:
+    """26 fields of 256 ids: in one table, and in 26 by `embedding_lookup_many` and one by one."""
+    for title, case in _each_dim(track, fields=26, batch=256):
+        apart = case.but(tables=26)
+        cases = {"one table": case, "together": apart.but(together=True), "one by one": apart}
+        track.race(title, cases, steps=50)
+        track.cost("together", "one table", 1.3)
+        track.speed("together", "one by one")
+
+
 def small_batch(track: Track) -> None:
     """256 ids a step."""
     for title, case in _each_dim(track, batch=256, width=1):
@@ -263,7 +273,7 @@ WORKLOADS = {
     workload.__name__.replace("_", "-"): workload
     for workload in (
         *(reference, uniform, wide, adagrad, pooled, read_only, new_ids, small_batch, criteo),
-        *(admission, full, tables, large, threads, many_cores, ranks, device, keras),
+        *(admission, full, tables, small_tables, large, threads, many_cores, ranks, device, keras),
         *(memory, checkpoint),
     )
 }

@@ -58,6 +58,12 @@ class MxrecSession(SessionContender):
             for index in range(case.tables)
         ]
         self._admitted = [table.stats()["admitted"] for table in self.tables]
+        if case.together:
+            tables, fields = (
+                dict(enumerate(self.tables)),
+                dict(enumerate(tf.split(ids, case.tables))),
+            )
+            return list(mxrec.embedding_lookup_many(tables, fields, training=training).values())
         if case.bags is None:
             return [
                 mxrec.embedding_lookup(table, part, training=training)

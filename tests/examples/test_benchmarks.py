@@ -37,6 +37,22 @@ def test_every_workload_runs_at_toy_size_and_fills_the_page(tmp_path):
     assert "reference, dim 16: stock TensorFlow" in page.with_suffix(".svg").read_text("utf-8")
 
 
+def test_a_workload_from_an_earlier_run_keeps_that_runs_setting(tmp_path):
+    def run(simd, names):
+        figures = [Figure("dim 16", "step", [9], " ms", at_most=1)._asdict()]
+        results = json.loads((ROOT / "docs" / "benchmarks.json").read_text())
+        results["versions"] = {"mxrec": simd}
+        results["workloads"] = {n: {"caption": "", "figures": figures, "error": ""} for n in names}
+        (tmp_path / simd).write_text(json.dumps(results))
+        return tmp_path / simd
+
+    page = report.markdown(report.merge([run("avx2", "ab"), run("avx512", "b")]), "chart")
+    top, _, a, b = page.split("### ")
+    assert "avx512" in top
+    assert "avx2" in a
+    assert "avx" not in b
+
+
 def test_a_failing_workload_keeps_the_others_results_and_fails_the_run(tmp_path, monkeypatch):
     workloads = {"bad": lambda track: 1 / 0, "good": lambda track: track.record("x", [1, 2], "")}
     monkeypatch.setattr(driver, "WORKLOADS", workloads)
