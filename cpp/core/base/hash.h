@@ -14,6 +14,13 @@ inline uint64_t Mix(uint64_t value) {
   return value ^ (value >> 31);
 }
 
+// A cheaper one, for a small table that lasts one task: the two halves of one product, folded.
+inline uint64_t QuickMix(uint64_t value) {
+  const unsigned __int128 product =
+      static_cast<unsigned __int128>(value ^ (value >> 32)) * 0x9e3779b97f4a7c15;
+  return static_cast<uint64_t>(product >> 64) ^ (static_cast<uint64_t>(product) >> 32);
+}
+
 // Maps a hash to [0, size) by its high bits, keeping the order of hashes.
 inline int64_t Scale(uint64_t hash, int64_t size) {
   return static_cast<int64_t>((static_cast<unsigned __int128>(hash) * uint64_t(size)) >> 64);

@@ -111,10 +111,11 @@ void ExpandRowsGradient(const Matrix& gradient, Span<const int32_t> inverse, con
   const int64_t parts = (rows >> shift) + 1;
   std::vector<int32_t> starts(parts + 1);
   const Buffer<int32_t> places(size), positions(size);
-  SortIntoParts(
-      size, parts, [=](int64_t i) { return inverse[i] < 0 ? parts : inverse[i] >> shift; },
-      starts.data(), places.data(),
-      [sorted = positions.data()](int64_t i, int32_t place) { sorted[place] = i; });
+  const auto choose = [=](int64_t i, int64_t end, int32_t* chosen) {
+    for (; i < end; ++i) *chosen++ = inverse[i] < 0 ? parts : inverse[i] >> shift;
+  };
+  SortIntoParts(size, parts, choose, starts.data(), places.data(),
+                [sorted = positions.data()](int64_t i, int32_t place) { sorted[place] = i; });
   ParallelFor(parts, size, [&](int64_t part) {
     std::fill(out + (part << shift) * dim, out + std::min((part + 1) << shift, rows) * dim, 0.0f);
     add(starts[part], starts[part + 1], [&](int64_t place) { return positions[place]; });

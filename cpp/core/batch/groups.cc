@@ -7,6 +7,7 @@
 #include "core/base/error.h"
 #include "core/base/hash.h"
 #include "core/batch/sort.h"
+#include "core/kernels/kernels.h"
 
 namespace mxrec {
 namespace {
@@ -41,26 +42,12 @@ Groups::Groups(const Batch& batch, const Grouping& grouping, int64_t owners)
       grouping_(grouping),
       ids_(batch.ids.size),
       counts_(batch.ids.size),
-      first_positions_(batch.ids.size),
       places_(batch.ids.size),
       spread_(batch.ids.size) {
-  const int64_t* ids = batch.ids.data;
-  const int64_t parts = grouping.parts;
-  if (owners == 1 && !batch.HasHoles()) {
-    Split([=](int64_t i) { return Scale(Mix(ids[i]), parts); });
-  } else {
-    Split([=, run = parts / owners](int64_t i) {
-      if (batch.IsHole(i)) return parts;
-      const int64_t rest = owners == 1 ? 0 : ids[i] % owners;
-      return (rest < 0 ? rest + owners : rest) * run + Scale(Mix(ids[i]), run);
-    });
-  }
-}
-
-// The holes are one more part at the end.
-template <class PartOf>
-void Groups::Split(const PartOf& part_of) {
   const int64_t size = batch_.ids.size;
+  const auto choose = [&](int64_t begin, int64_t end, int32_t* parts) {
+    ChooseParts(begin, end, owners, parts);
+  };
   const auto put = [ids = batch_.ids.data, sorted = ids_.data(), sources = grouping_.sources](
                        int64_t i, int32_t place) {
     // There are more parts than the hardware can follow streams.
@@ -69,43 +56,78 @@ void Groups::Split(const PartOf& part_of) {
     sorted[place] = ids[i];
     sources[place] = static_cast<int32_t>(i);
   };
-  SortIntoParts(size, grouping_.parts, part_of, grouping_.starts, places_.data(), put);
+  SortIntoParts(size, grouping_.parts, choose, grouping_.starts, places_.data(), put);
   std::fill(&spread_[grouping_.starts[grouping_.parts]], &spread_[size], kHole);
+}
+
+// The holes are one more part at the end.
+void Groups::ChooseParts(int64_t begin, int64_t end, int64_t owners, int32_t* parts) const {
+  const Span<const int64_t> ids(batch_.ids.data + begin, end - begin);
+  const int64_t run = grouping_.parts / owners;
+  if (run == 1) {
+    std::fill_n(parts, ids.size, 0);
+  } else {
+    ActiveKernels().scale_hashes(ids, run, parts);
+  }
+  if ((owners & (owners - 1)) != 0) {
+    for (int64_t i = 0; i < ids.size; ++i) {
+      const int64_t rest = ids[i] % owners;
+      parts[i] += (rest < 0 ? rest + owners : rest) * run;
+    }
+  } else if (owners > 1) {  // The same, with no division.
+    for (int64_t i = 0; i < ids.size; ++i) parts[i] += (ids[i] & (owners - 1)) * run;
+  }
+  if (!batch_.HasHoles()) return;
+  const Batch batch = batch_;
+  const int32_t last = static_cast<int32_t>(grouping_.parts);
+  for (int64_t i = 0; i < ids.size; ++i) parts[i] = batch.IsHole(begin + i) ? last : parts[i];
+}
+
+template <class Weigh>
+int32_t Groups::FormGroups(int64_t start, int64_t size, const Weigh& weigh) {
+  int64_t* const ids = &ids_[start];
+  int64_t* const counts = &counts_[start];
+  int32_t* const members = grouping_.members + start;
+
+  // Open addressing at a load of a half at most; an entry is a group, or all ones.
+  const uint64_t mask = (uint64_t{4} << (63 - __builtin_clzll(size | 1))) - 1;
+  const Buffer<uint32_t> buffer(mask + 1);
+  uint32_t* const table = buffer.data();
+  std::memset(table, -1, (mask + 1) * sizeof(uint32_t));
+  std::fill_n(counts, size, 0);
+
+  // Whether an id is new cannot be predicted, so each is first written down as the next group, and
+  // no branch depends on the answer.
+  uint32_t groups = 0;
+  for (int64_t i = 0; i < size; ++i) {
+    const int64_t id = ids[i];
+    ids[groups] = id;
+    uint64_t at = QuickMix(id) & mask;
+    uint32_t group;
+    while (group = std::min(table[at], groups), ids[group] != id) at = (at + 1) & mask;
+    members[i] = table[at] = group;
+    groups += group == groups;
+    counts[group] += weigh(i);
+  }
+  return groups;
 }
 
 Span<const int64_t> Groups::Form(int64_t part) {
   const int64_t start = grouping_.starts[part];
   const int64_t size = grouping_.starts[part + 1] - start;
-  int64_t* const ids = &ids_[start];
-  int64_t* const counts = &counts_[start];
-  int32_t* const firsts = &first_positions_[start];
-  int32_t* const members = grouping_.members + start;
-  const int32_t* const sources = grouping_.sources + start;
-  const int64_t* const weights = batch_.counts.empty() ? nullptr : batch_.counts.data;
+  const auto given = [counts = batch_.counts, sources = grouping_.sources + start](int64_t i) {
+    return counts[sources[i]];
+  };
+  grouping_.sizes[part] = batch_.counts.empty() ? FormGroups(start, size, [](int64_t) { return 1; })
+                                                : FormGroups(start, size, given);
+  return {&ids_[start], grouping_.sizes[part]};
+}
 
-  // Open addressing at a load of a half at most; an entry is a group, or -1.
-  const uint64_t mask = (uint64_t{4} << (63 - __builtin_clzll(size | 1))) - 1;
-  const Buffer<int32_t> buffer(mask + 1);
-  int32_t* const table = buffer.data();
-  std::memset(table, -1, (mask + 1) * sizeof(int32_t));
-  std::fill_n(counts, size, 0);
-
-  // Whether an id is new cannot be predicted, so each is first written down as the next group, and
-  // no branch depends on the answer.
-  int32_t groups = 0;
-  for (int64_t i = 0; i < size; ++i) {
-    const int64_t id = ids[i];
-    ids[groups] = id;
-    firsts[groups] = sources[i];
-    uint64_t at = Mix(id) & mask;
-    int32_t group;
-    while (group = std::min<uint32_t>(table[at], groups), ids[group] != id) at = (at + 1) & mask;
-    table[at] = members[i] = group;
-    groups += group == groups;
-    counts[group] += weights == nullptr ? 1 : weights[sources[i]];
+void Groups::FindFirsts(int64_t part, int32_t* positions) const {
+  const int64_t start = grouping_.starts[part];
+  for (int64_t i = grouping_.starts[part + 1]; i-- > start;) {
+    positions[start + grouping_.members[i]] = grouping_.sources[i];
   }
-  grouping_.sizes[part] = groups;
-  return {ids, groups};
 }
 
 void Groups::Spread(int64_t part, const int32_t* group_values) {

@@ -61,7 +61,9 @@ class Groups {
   // Per group.
   const int64_t* ids() const { return ids_.data(); }
   const int64_t* counts() const { return counts_.data(); }
-  const int32_t* first_positions() const { return first_positions_.data(); }
+
+  // Writes where each group of a formed part first occurs in the batch, into an array per group.
+  void FindFirsts(int64_t part, int32_t* positions) const;
 
   // Gives each position of the batch the value of its group, or kHole: first Spread for each part,
   // then Unsort for any ranges of positions.
@@ -69,14 +71,14 @@ class Groups {
   void Unsort(int64_t begin, int64_t end, int32_t* values) const;
 
  private:
-  template <class PartOf>
-  void Split(const PartOf& part_of);
+  void ChooseParts(int64_t begin, int64_t end, int64_t owners, int32_t* parts) const;
+  template <class Weigh>
+  int32_t FormGroups(int64_t start, int64_t size, const Weigh& weigh);
 
   Batch batch_;
   Grouping grouping_;
   Buffer<int64_t> ids_;  // Per occurrence until its part is formed.
   Buffer<int64_t> counts_;
-  Buffer<int32_t> first_positions_;
   Buffer<int32_t> places_;  // Per position.
   Buffer<int32_t> spread_;  // Per occurrence, holes included.
 };

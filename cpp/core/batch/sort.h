@@ -10,10 +10,11 @@
 
 namespace mxrec {
 
-// part_of(i) is from 0 to `parts`, which stands for no part and is sorted last. Fills `starts`,
-// which has parts + 1 numbers, and the place of each position. Calls put(i, place) for each.
-template <class PartOf, class Put>
-void SortIntoParts(int64_t size, int64_t parts, const PartOf& part_of, int32_t* starts,
+// choose(begin, end, out) writes the parts of those positions, from 0 to `parts`, which stands for
+// no part and is sorted last. Fills `starts`, which has parts + 1 numbers, and the place of each
+// position. Calls put(i, place) for each.
+template <class Choose, class Put>
+void SortIntoParts(int64_t size, int64_t parts, const Choose& choose, int32_t* starts,
                    int32_t* places, const Put& put) {
   constexpr int64_t kIdsPerChunk = 4096, kMostChunks = 128;
   const int64_t chunk = std::max(kIdsPerChunk, size / kMostChunks + 1);
@@ -24,8 +25,8 @@ void SortIntoParts(int64_t size, int64_t parts, const PartOf& part_of, int32_t* 
   ParallelRanges(size, chunk, size, [&](int64_t begin, int64_t end) {
     int32_t* const counted = &cursors[begin / chunk * stride];
     std::fill_n(counted, stride, 0);
-    const PartOf own = part_of;  // A copy, whose captures can stay in registers.
-    for (int64_t i = begin; i < end; ++i) ++counted[places[i] = static_cast<int32_t>(own(i))];
+    choose(begin, end, places + begin);
+    for (int64_t i = begin; i < end; ++i) ++counted[places[i]];
   });
 
   int32_t start = 0;
@@ -36,7 +37,7 @@ void SortIntoParts(int64_t size, int64_t parts, const PartOf& part_of, int32_t* 
 
   ParallelRanges(size, chunk, size, [&](int64_t begin, int64_t end) {
     int32_t* const next = &cursors[begin / chunk * stride];
-    const Put own = put;
+    const Put own = put;  // A copy, whose captures can stay in registers.
     for (int64_t i = begin; i < end; ++i) own(i, places[i] = next[places[i]]++);
   });
 }

@@ -205,7 +205,9 @@ int64_t Index::TurnAway(const Groups& groups, int64_t room, Probed& probed) cons
     for (std::vector<Candidate>& some : probed.candidates) {
       for (Candidate& candidate : some) all.push_back(&candidate);
     }
-    const int32_t* firsts = groups.first_positions();
+    const Buffer<int32_t> firsts(groups.batch_size());
+    ParallelFor(groups.grouping().parts, groups.batch_size(),
+                [&](int64_t part) { groups.FindFirsts(part, firsts.data()); });
     std::nth_element(all.begin(), all.begin() + room, all.end(), [&](const auto* a, const auto* b) {
       return firsts[a->group] < firsts[b->group];
     });

@@ -2,7 +2,7 @@
 #include "core/kernels/levels.h"
 
 #ifdef __x86_64__
-MXREC_BEGIN_TARGET("avx512f")
+MXREC_BEGIN_TARGET("avx512f,avx512dq")
 namespace mxrec::avx512 {
 namespace {
 

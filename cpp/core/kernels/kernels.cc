@@ -13,7 +13,8 @@ std::vector<const Kernels*> Supported() {
 #ifdef __x86_64__
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx2")) levels.push_back(&avx2::kKernels);
-  if (__builtin_cpu_supports("avx512f")) levels.push_back(&avx512::kKernels);
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
+    levels.push_back(&avx512::kKernels);
 #endif
   return levels;
 }

@@ -70,6 +70,8 @@ struct Kernels {
   float (*dot)(const float* a, const float* b, int64_t dim);
   bool (*all_finite)(const float* values, int64_t size);
   void (*random_row)(const RandomRows& random, int64_t id, int64_t dim, float* out);
+  // out[i] = Scale(Mix(ids[i]), size)
+  void (*scale_hashes)(Span<const int64_t> ids, uint32_t size, int32_t* out);
   Span<const RuleKernel> rules;
 };
 

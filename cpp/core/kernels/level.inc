@@ -100,6 +100,14 @@ void ScatterAdd(const float* rows, int64_t width, Span<const int32_t> from, cons
   });
 }
 
+// The wide product is taken in halves, which vectors can do.
+void ScaleHashes(Span<const int64_t> ids, uint32_t size, int32_t* out) {
+  for (int64_t i = 0; i < ids.size; ++i) {
+    const uint64_t hash = Mix(ids[i]);
+    out[i] = ((hash >> 32) * size + ((hash & 0xffffffff) * size >> 32)) >> 32;
+  }
+}
+
 bool AllFinite(const float* values, int64_t size) {
   uint32_t greatest = 0;
   for (int64_t i = 0; i < size; ++i) {
@@ -189,5 +197,6 @@ constexpr auto& kRules = AllRules<RuleKernels>::kAll;
 
 }  // namespace
 
-const Kernels kKernels = {kLevel, Gather,    Pool,      ScatterAdd,
-                          Dot,    AllFinite, RandomRow, {kRules, std::size(kRules)}};
+const Kernels kKernels = {kLevel,     Gather,      Pool,
+                          ScatterAdd, Dot,         AllFinite,
+                          RandomRow,  ScaleHashes, {kRules, std::size(kRules)}};

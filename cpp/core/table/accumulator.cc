@@ -89,11 +89,13 @@ float* Accumulator::Write(const std::vector<Entry>& entries, int64_t least_ids,
   const Ticket ticket = Ticket::In(out.first, size);
   *ticket.header = {shard_, -1, size, size};  // Of no epoch, so the update checks the generations.
   Groups groups({slots, {}, kAbsent}, ticket.grouping);
+  const Buffer<int32_t> firsts(size);
   ParallelFor(ticket.grouping.parts, size, [&](int64_t part) {
     const int64_t start = ticket.grouping.starts[part];
     const int64_t end = start + groups.Form(part).size;
+    groups.FindFirsts(part, firsts.data());
     for (int64_t group = start; group < end; ++group) {
-      const Entry entry = entries[groups.first_positions()[group]];
+      const Entry entry = entries[firsts[group]];
       ticket.slots[group] = entry.slot;
       ticket.generations[group] = entry.generation;
     }
