@@ -21,6 +21,10 @@ class Figure(NamedTuple):
         return statistics.median(self.values)
 
     @property
+    def has_target(self) -> bool:
+        return self.at_least is not None or self.at_most is not None
+
+    @property
     def missed(self) -> bool:
         too_low = self.at_least is not None and self.median < self.at_least
         return too_low or (self.at_most is not None and self.median > self.at_most)

@@ -1,15 +1,10 @@
-"""How saves, loads, exports and checks grow with the job, and how long a save pauses training.
-
-python -m benchmarks.growth [--toy] [--folder FOLDER]
-"""
+"""How saves, loads, exports and checks grow with the job, and how long a save pauses training."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import io
 import shutil
-import tempfile
 import time
 from pathlib import Path
 from typing import Any, Callable, Iterator
@@ -18,7 +13,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 import mxrec
-from benchmarks import figures, inputs, machine
+from benchmarks import inputs, machine
 from benchmarks.figures import Figure
 from mxrec import cli
 
@@ -129,19 +124,6 @@ def pause(scratch: Path, rows: int, rounds: int) -> Iterator[Figure]:
 
 
 def run(scratch: Path, toy: bool) -> list[Figure]:
+    mxrec.init()
     rounds = 1 if toy else 3
     return [*growth(scratch, toy, rounds), *pause(scratch, 1000 if toy else 4_000_000, rounds)]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.growth", description=__doc__)
-    parser.add_argument("--toy", action="store_true", help="tiny sizes, to check that it runs")
-    parser.add_argument("--folder", default=".", help="on the disk to time (default: this one)")
-    options = parser.parse_args()
-    mxrec.init()
-    with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
-        print(figures.table(run(Path(scratch), options.toy)))
-
-
-if __name__ == "__main__":
-    main()

@@ -13,19 +13,27 @@ import tempfile
 from pathlib import Path
 from typing import IO, Any
 
+from benchmarks.delay_line import DelayLine
+
 ROOT = Path(__file__).resolve().parent.parent
 _REPLY_SECONDS = 600
+# MPICH would otherwise see one machine, and use its shared memory.
+_OVER_THE_WIRE = {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp"}
 
 
 class Remote:
-    def __init__(self, python: Path, ranks: int, variables: dict[str, str]) -> None:
+    def __init__(self, python: Path, ranks: int, delay: float, variables: dict[str, str]) -> None:
         self._ranks = ranks
         self._streams: list[IO[str]] = []
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         address = os.path.join(self._folder.name, "socket")
         command = [str(python), "-m", "benchmarks.worker", address]
-        if ranks > 1:
+        if delay:
+            first, second = ([*enter, *command] for enter in DelayLine(delay).enter)
+            command = [_mpiexec(), "-n", "1", *first, ":", "-n", "1", *second]
+            variables = {**variables, **_OVER_THE_WIRE}
+        elif ranks > 1:
             command = [_mpiexec(), "-n", str(ranks), *command]
         # Each rank has its own connection, since ranks that wait in MPI keep a core busy.
         self._listener = socket.socket(socket.AF_UNIX)

@@ -6,13 +6,14 @@ import argparse
 import json
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, Container
 
 from benchmarks.figures import Figure, table
 
 FORMAT = 1
 DEFAULT_RESULTS = Path("build/benchmarks/results.json")
 START, END = "<!-- results: written by benchmarks.report -->", "<!-- end of results -->"
+HEADLINES = ("reference", "small-tables", "large", "threads", "many-cores", "ranks", "memory")
 
 
 def setting(results: dict[str, Any]) -> str:
@@ -36,20 +37,18 @@ def losses(results: dict[str, Any]) -> str:
 
 
 def markdown(results: dict[str, Any], chart: str) -> str:
+    """The chart, the headline figures and every miss. All others are in the JSON alone."""
     parts = [setting(results)]
     earlier = [f"`{name}`" for name, each in results["workloads"].items() if "setting" in each]
     if earlier:
         parts.append(
-            "These workloads come from an earlier run, on earlier code, and each says what it was "
-            f"measured on: {', '.join(earlier)}. "
-            "A dagger marks them in the chart and the next table."
+            f"A dagger marks the workloads of another run, whose setting the JSON gives: "
+            f"{', '.join(earlier)}."
         )
-    parts.append(f"![mxrec's speed over each peer's]({chart})")
-    parts += ["### Where mxrec falls short", losses(results)]
-    for name, workload in results["workloads"].items():
-        figures = [Figure(**fields) for fields in workload["figures"]]
-        note = [f"† {workload['setting']}"] if "setting" in workload else []
-        parts += [f"### `{name}`", workload["caption"], *note, table(figures)]
+    met = [figure for figure in _all_figures(results, HEADLINES) if figure.has_target]
+    parts += [f"![mxrec's speed over each peer's]({chart})", "### Where mxrec falls short"]
+    parts += [losses(results), "### Other headline figures"]
+    parts.append(table([figure for figure in met if not figure.missed]))
     return "\n\n".join(parts)
 
 
@@ -100,10 +99,11 @@ def rewrite(page: Path, results: dict[str, Any]) -> None:
     page.write_text(text, encoding="utf-8")
 
 
-def _all_figures(results: dict[str, Any]) -> list[Figure]:
+def _all_figures(results: dict[str, Any], only: Container[str] | None = None) -> list[Figure]:
     return [
         Figure(**{**fields, "case": f"{name}{'†' * ('setting' in workload)}, {fields['case']}"})
         for name, workload in results["workloads"].items()
+        if only is None or name in only
         for fields in workload["figures"]
     ]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import statistics
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,7 +47,7 @@ class Track:
         self.entrants: dict[str, Entrant] = {}
         self._title = ""
         self._peer_folder = peer_folder
-        self._remotes: dict[tuple[Path, int, int], Remote] = {}
+        self._remotes: dict[tuple[Path, int, float, int], Remote] = {}
 
     def enter(self, title: str, cases: dict[str, Case], weigh: bool = False) -> None:
         """Replaces the contenders. Without peers, theirs are left out."""
@@ -63,10 +64,10 @@ class Track:
             elif case.library != "stock" and case.ranks == 1:
                 settings.append((case.backend, case.threads))
                 seat = list(dict.fromkeys(settings)).index(settings[-1])
-            key = (python, case.ranks, seat)
+            key = (python, case.ranks, case.delay, seat)
             if key not in self._remotes:
                 self._remotes[key] = Remote(
-                    python, case.ranks, peers.VARIABLES.get(case.library, {})
+                    python, case.ranks, case.delay, peers.VARIABLES.get(case.library, {})
                 )
             self.entrants[name] = Entrant(case, self._remotes[key], [], [])
         for name, entrant in self.entrants.items():
@@ -119,6 +120,17 @@ class Track:
     def record(self, measure: str, values: Any, unit: str, **more: Any) -> None:
         values = np.atleast_1d(values).astype(float).tolist()
         self.figures.append(Figure(self._title, measure, values, unit, **more))
+
+    def delegate(self, name: str) -> None:
+        """Records the figures of `benchmarks.MODULE.FUNCTION(folder, toy)`, run in a worker."""
+        if not self.toy:
+            self.stop_workers()  # It gets a fresh process, and all of the memory.
+        key = (Path(sys.executable), 1, 0, -1)
+        if key not in self._remotes:
+            self._remotes[key] = Remote(*key[:3], {})
+        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            [found] = self._remotes[key].call("whole", name, folder, self.toy)
+        self.figures += [Figure(*fields) for fields in found]
 
     def clear(self) -> None:
         for remote in {entrant.remote for entrant in self.entrants.values()}:

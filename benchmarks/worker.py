@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import itertools
 import json
+import os
 import socket
 import sys
 import time
@@ -65,8 +67,31 @@ class Worker:
         counters = {key: value - before[key] for key, value in contender.counters().items()}
         return {"seconds": seconds, "counters": counters}
 
+    def round_trips(self, count: int) -> list[float]:
+        """The seconds that one byte takes to the other rank and back, in MPI alone."""
+        from mpi4py import MPI
+
+        world, byte, seconds = MPI.COMM_WORLD, bytearray(1), []
+        for _ in range(count):
+            start = time.perf_counter()
+            for begin in (world.Irecv, world.Isend) if world.rank else (world.Isend, world.Irecv):
+                request = begin(byte, 1 - world.rank)
+                while not request.Test():
+                    os.sched_yield()  # The wire needs a core too.
+            seconds.append(time.perf_counter() - start)
+        return seconds
+
     def checkpoint(self, name: str, folder: str, rounds: int) -> dict[str, list[float]]:
         return checkpoint.measure(self._contenders[name], Path(folder), rounds)
+
+    def whole(self, name: str, folder: str, toy: bool) -> list[Any]:
+        """The figures of a workload that builds and times everything itself."""
+        gc.enable()
+        module, function = name.split(".")
+        workload = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+        importlib.import_module("mxrec").shutdown()
+        found = workload(Path(folder), toy)
+        return [each._replace(values=list(map(float, each.values))) for each in found]
 
     def drop(self) -> None:
         self._batches.clear()

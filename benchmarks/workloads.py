@@ -179,6 +179,15 @@ def ranks(track: Track) -> None:
     track.record("two ranks: the larger one's memory over its share", share, "×", at_most=1.1)
 
 
+def distant_ranks(track: Track) -> None:
+    """26 tables of 256 ids on two hosts, with 200 µs of delay each way. It needs root."""
+    apart = track.reference.but(fields=26, batch=256, tables=26, threads=1, ranks=2, delay=200e-6)
+    track.race("dim 16", {"together": apart.but(together=True), "one by one": apart}, steps=50)
+    track.speed("together", "one by one", 1)
+    trips = track.entrants["together"].remote.call("round_trips", 5 if track.toy else 200)[0]
+    track.record("a byte's round trip in MPI", np.array(trips[1:]) * 1e6, " µs", at_least=400)
+
+
 def device(track: Track) -> None:
     """The device back end, with its rows on the CPU. Ids of shape `[None]` are not padded."""
     for title, case in _each_dim(track, backend="device"):
@@ -269,11 +278,16 @@ def checkpoint(track: Track) -> None:
         track.record(f"delta of 1% of rows: {unit} over a full save's", share, "%", at_most=target)
 
 
+def growth(track: Track) -> None:
+    """Saves, loads, exports and checks at ten times the size; and the pause of `wait=False`."""
+    track.delegate("growth.run")
+
+
 WORKLOADS = {
     workload.__name__.replace("_", "-"): workload
     for workload in (
         *(reference, uniform, wide, adagrad, pooled, read_only, new_ids, small_batch, criteo),
         *(admission, full, tables, small_tables, large, threads, many_cores, ranks, device, keras),
-        *(memory, checkpoint),
+        *(distant_ranks, memory, checkpoint, growth),
     )
 }

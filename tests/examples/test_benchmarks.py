@@ -20,9 +20,11 @@ pytestmark = newest_only
 
 def test_every_workload_runs_at_toy_size_and_fills_the_page(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--toy", "--output", tmp_path / "toy.json"]
+    names = [name for name in WORKLOADS if name != "distant-ranks"]  # The cluster's tests run it.
+    command += ["--only", ",".join(names)]
     subprocess.run(command, cwd=ROOT, env={**os.environ, **ENVIRONMENT}, check=True, timeout=600)
     results = report.merge([tmp_path / "toy.json"])
-    assert list(results["workloads"]) == list(WORKLOADS)
+    assert list(results["workloads"]) == names
     for workload in results["workloads"].values():
         assert workload["figures"]
         assert all(np.isfinite(figure["values"]).all() for figure in workload["figures"])
@@ -33,7 +35,8 @@ def test_every_workload_runs_at_toy_size_and_fills_the_page(tmp_path):
     report.rewrite(page, results)
     figures, _, rest = page.read_text(encoding="utf-8").partition(report.END)
     assert rest == method
-    assert all(figures.count(f"### `{name}`") == 1 for name in WORKLOADS)
+    assert "| reference, dim 16 " in figures
+    assert json.loads(page.with_suffix(".json").read_text()) == results
     assert "reference, dim 16: stock TensorFlow" in page.with_suffix(".svg").read_text("utf-8")
 
 
@@ -46,11 +49,10 @@ def test_a_workload_from_an_earlier_run_keeps_that_runs_setting(tmp_path):
         (tmp_path / simd).write_text(json.dumps(results))
         return tmp_path / simd
 
-    page = report.markdown(report.merge([run("avx2", "ab"), run("avx512", "b")]), "chart")
-    top, _, a, b = page.split("### ")
-    assert "avx512" in top
-    assert "avx2" in a
-    assert "avx" not in b
+    merged = report.merge([run("avx2", "ab"), run("avx512", "b")])
+    assert "avx2" in merged["workloads"]["a"]["setting"]
+    page = report.markdown(merged, "chart")
+    assert "avx512" in page and "| a†, dim 16" in page and "| b, dim 16" in page
 
 
 def test_a_failing_workload_keeps_the_others_results_and_fails_the_run(tmp_path, monkeypatch):
