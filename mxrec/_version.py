@@ -1,8 +1,12 @@
 """The version of the package."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def version() -> str:
-    """The version of mxrec, as in `mxrec.__version__`."""
+    """The version of mxrec, as in `mxrec.__version__`.
+
+    >>> mxrec.version() == mxrec.__version__
+    True
+    """
     return __version__

@@ -26,9 +26,19 @@ def init(toml_path: str | os.PathLike[str] | None = None) -> None:
 
     Call it once, before making a table. A call that fails changes nothing and can be retried.
 
+    Args:
+        toml_path: the file, whose keys are in docs/configuration.md.
+
     Raises:
         ValueError: the file, the rank table or a launcher's variable is unreadable or wrong.
         RuntimeError: mxrec is already started, or the way that it was launched cannot work.
+
+    >>> mxrec.shutdown()  # In case it has been started.
+    >>> with open("job.toml", "w") as file:
+    ...     print("[mxrec.tables.item]", "dimension = 16", sep="\\n", file=file)
+    >>> mxrec.init("job.toml")
+    >>> mxrec.get_embedding_table("item", device_vocabulary_size=1000).dim
+    16
     """
     with _lock, contextlib.ExitStack() as changes:
         if state.is_started():
@@ -56,7 +66,13 @@ def init(toml_path: str | os.PathLike[str] | None = None) -> None:
 
 
 def shutdown() -> None:
-    """Undoes `init`, so that it can be called again. Does nothing if mxrec is not started."""
+    """Undoes `init`, so that it can be called again. Does nothing if mxrec is not started.
+
+    It first waits for any save that is still being written, and raises that save's error.
+
+    >>> mxrec.shutdown()
+    >>> mxrec.init()
+    """
     with _lock, _changes:
         if state.is_started():
             for finish in state.before_shutdown:
@@ -64,17 +80,30 @@ def shutdown() -> None:
 
 
 def get_rank_id() -> int:
-    """This process's rank, from 0. Without a launcher it is 0."""
+    """This process's rank, from 0. Without a launcher it is 0.
+
+    >>> files = ["monday.csv", "tuesday.csv"]
+    >>> files[mxrec.get_rank_id() :: mxrec.get_rank_size()]  # This rank's share.
+    ['monday.csv', 'tuesday.csv']
+    """
     return _layout().rank
 
 
 def get_rank_size() -> int:
-    """The number of ranks in the job. Without a launcher it is 1."""
+    """The number of ranks in the job. Without a launcher it is 1.
+
+    >>> 4096 // mxrec.get_rank_size()  # This rank's share of a batch.
+    4096
+    """
     return _layout().size
 
 
 def get_local_rank_size() -> int:
-    """The number of ranks on this host. Without a launcher it is 1."""
+    """The number of ranks on this host. Without a launcher it is 1.
+
+    >>> mxrec.get_local_rank_size()
+    1
+    """
     return _layout().local_size
 
 

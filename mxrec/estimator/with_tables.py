@@ -39,9 +39,6 @@ _HOOKS = {
 class WithTables(internals.EstimatorHooks):
     """Goes before an Estimator class among the bases, and makes its tables follow the model.
 
-        class MyEstimator(mxrec.estimator.WithTables, NPUEstimator):
-            pass
-
     Tables are then saved, restored, warm-started and exported with the variables, in every mode.
     With several ranks, every rank makes the same calls.
 
@@ -49,6 +46,13 @@ class WithTables(internals.EstimatorHooks):
       *arguments, **keywords: those of the other class.
       full_every, evict, missing, rename: as for `mxrec.Saver`.
       save_on_sigterm: once any rank has had SIGTERM, `train` saves and returns.
+
+    Raises:
+      ValueError: an argument is wrong, or a saver of the model's would leave the tables behind.
+
+    >>> import mxrec.estimator
+    >>> class MyEstimator(mxrec.estimator.WithTables, tf.estimator.Estimator):  # Or NPUEstimator.
+    ...     pass
     """
 
     config: Any
@@ -215,11 +219,24 @@ class WithTables(internals.EstimatorHooks):
 class Estimator(WithTables, tf.estimator.Estimator):
     """A `tf.estimator.Estimator` whose tables are saved, restored, warm-started and exported.
 
-        estimator = mxrec.estimator.Estimator(model_fn, "run", warm_start_from="yesterday")
-        estimator.train(input_fn)
+    Args:
+      *arguments, **keywords: those of `tf.estimator.Estimator`. The `model_fn` makes its tables
+        with `mxrec.get_embedding_table`, and needs no hook or saver.
+      full_every, evict, missing, rename, save_on_sigterm: as for `WithTables`.
 
-    It takes that class's arguments, and those of `WithTables`. The `model_fn` makes its tables with
-    `mxrec.get_embedding_table`, and needs no hook or saver.
+    Raises:
+      ValueError: an argument is wrong, or the config has parameter servers or a strategy.
+
+    >>> import mxrec.estimator
+    >>> def model_fn(features, mode):
+    ...     table = mxrec.get_embedding_table("item", 8, 1000)
+    ...     loss = tf.nn.l2_loss(mxrec.embedding_lookup(table, features))
+    ...     step = mxrec.SGDOptimizer(0.1).minimize(loss, tf.train.get_global_step())
+    ...     return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step)
+    >>> estimator = mxrec.estimator.Estimator(model_fn, "run")
+    >>> estimator = estimator.train(lambda: tf.constant([7], tf.int64), steps=2)
+    >>> mxrec.read_table(estimator.latest_checkpoint(), "item")[0].tolist()
+    [7]
     """
 
 
