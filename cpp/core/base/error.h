@@ -15,6 +15,7 @@ enum class Code {
   kFailedPrecondition = 9,
   kAborted = 10,
   kInternal = 13,
+  kDataLoss = 15,
 };
 
 class Error : public std::runtime_error {

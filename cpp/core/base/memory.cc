@@ -27,14 +27,27 @@ std::atomic<int64_t> reserved{0};
 
 int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
-}  // namespace
-
-void RequireMemory(int64_t bytes, const std::string& what) {
-  if (bytes < kCheckedBytes) return;
+void RequireFree(int64_t bytes, const std::string& what) {
   const int64_t free = std::max<int64_t>(FreeBytes() - kHeadroom, 0);
   if (bytes > free) {
     Fail(Code::kResourceExhausted, what, " needs ", bytes, " bytes, but only ", free, " are free");
   }
+}
+
+void Touch(char* data, int64_t bytes) {
+  for (int64_t done = 0; done < bytes; done += kStretch) {
+    RequireMemory(bytes - done, "the rest of an array");
+    ParallelRanges(std::min(kStretch, bytes - done), kHugePage, bytes,
+                   [&](int64_t at, int64_t end) {
+                     for (; at < end; at += 4096) data[done + at] = 0;
+                   });
+  }
+}
+
+}  // namespace
+
+void RequireMemory(int64_t bytes, const std::string& what) {
+  if (bytes >= kCheckedBytes) RequireFree(bytes, what);
 }
 
 void* AllocateBlock(int64_t bytes) {
@@ -74,22 +87,42 @@ void Unreserve::operator()(void* block) const {
   reserved -= bytes;
 }
 
-std::unique_ptr<void, Unreserve> Reserve(int64_t bytes) {
-  std::unique_ptr<void, Unreserve> block(AllocateBlock(bytes), {bytes});
+Reserved Reserve(int64_t bytes) {
+  Reserved block(AllocateBlock(bytes), {bytes});
   reserved += bytes;
-  char* data = static_cast<char*>(block.get());
   if (bytes < kHugePage) {
-    std::memset(data, 0, bytes);
-    return block;
-  }
-  for (int64_t done = 0; done < bytes; done += kStretch) {
-    RequireMemory(bytes - done, "the rest of an array");
-    ParallelRanges(std::min(kStretch, bytes - done), kHugePage, bytes,
-                   [&](int64_t at, int64_t end) {
-                     for (; at < end; at += 4096) data[done + at] = 0;
-                   });
+    std::memset(block.get(), 0, bytes);
+  } else {
+    Touch(static_cast<char*>(block.get()), bytes);
   }
   return block;
+}
+
+void Extend(Reserved& block, int64_t bytes) {
+  const int64_t held = block.get_deleter().bytes;
+  if (bytes <= held) return;
+  if (held < kHugePage) {
+    Reserved larger = Reserve(bytes);
+    std::memcpy(larger.get(), block.get(), held);
+    block = std::move(larger);
+    return;
+  }
+  bytes = RoundUp(bytes, kHugePage);     // Linux then keeps it on huge pages when it moves.
+  RequireFree(bytes - held, "growing");  // However little, since small steps add up.
+  void* const moved = mremap(block.get(), held, bytes, MREMAP_MAYMOVE);
+  if (moved == MAP_FAILED) {
+    Fail(Code::kResourceExhausted, "the system refused ", bytes - held, " more bytes");
+  }
+  block.release();
+  block = Reserved(moved, {held});
+  try {
+    Touch(static_cast<char*>(moved) + held, bytes - held);
+  } catch (const Error&) {
+    mremap(moved, bytes, held, 0);
+    throw;
+  }
+  block.get_deleter().bytes = bytes;
+  reserved += bytes - held;
 }
 
 }  // namespace mxrec

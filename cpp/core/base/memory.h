@@ -27,9 +27,11 @@ struct Unreserve {
   int64_t bytes = 0;
   void operator()(void* block) const;
 };
-std::unique_ptr<void, Unreserve> Reserve(int64_t bytes);
+using Reserved = std::unique_ptr<void, Unreserve>;
+Reserved Reserve(int64_t bytes);
+void Extend(Reserved& block, int64_t bytes);
 
-// A zeroed array of fixed size, all of it resident.
+// A zeroed array, all of it resident.
 template <class T>
 class Array {
  public:
@@ -39,8 +41,12 @@ class Array {
   T& operator[](int64_t i) const { return data()[i]; }
   int64_t bytes() const { return block_.get_deleter().bytes; }
 
+  // Adds zeros until it has this size. It may move, but a large one is not copied. Throws
+  // kResourceExhausted, and then holds what it held.
+  void Grow(int64_t size) { Extend(block_, size * sizeof(T)); }
+
  private:
-  std::unique_ptr<void, Unreserve> block_;
+  Reserved block_;
 };
 
 // An array that is not initialized, and whose pages are taken only as they are written.
