@@ -1,9 +1,10 @@
 import contextlib
+import secrets
 
 import pytest
 
 from mxrec.checkpoint.format import arrays, id_set
-from tests.checkpoint import jobs
+from tests.checkpoint import jobs, minio
 
 
 @pytest.fixture
@@ -19,6 +20,27 @@ def native_job(start):
     start(backend="native")
     with contextlib.ExitStack() as stack:
         yield lambda *arguments, **keywords: stack.enter_context(jobs.job(*arguments, **keywords))
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    with minio.serving(tmp_path_factory.mktemp("minio")) as running:
+        yield running
+
+
+@pytest.fixture
+def s3(server):
+    """A client of the tests' own. While it lasts, mxrec's reach the server too."""
+    with server.reached() as client:
+        yield client
+
+
+@pytest.fixture
+def bucket(s3):
+    """The URL of a new bucket."""
+    url = f"s3://bucket-{secrets.token_hex(4)}"
+    s3.mkdir(url)
+    return url
 
 
 @pytest.fixture

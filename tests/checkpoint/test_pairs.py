@@ -258,3 +258,24 @@ def test_the_latest_checkpoint_is_a_pair_at_every_write(
         after_crash.restore(sess, tf.train.latest_checkpoint(str(left)))
         assert_close(model.state(sess), expected[4])
     assert steps == sorted(steps) and set(steps) == {2, 3} and len(steps) > 15
+
+
+@oldest_and_newest
+def test_epochs_and_unnumbered_checkpoints_share_a_folder(native_sess, tmp_path, warnings_logged):
+    sess, model, saver = native_sess, Model(), mxrec.Saver(max_to_keep=9)
+    sess.run(model.initializers)
+    for epoch, name in [(1, "best"), (2, "last")]:
+        model.train(sess, 10 * epoch)
+        saver.save(sess, tmp_path / "model", epoch)
+        saver.save(sess, tmp_path / name)
+    saver.restore(sess, tmp_path / "model-2")
+    saver.save(sess, tmp_path / "last")
+    model.train(sess, 30)
+    saver.save(sess, tmp_path / "model", 3)
+    assert warnings_logged == [] and not list(tmp_path.glob("*.abandoned"))
+
+    saver.restore(sess, tmp_path / "model-1")
+    model.train(sess, 15)
+    saver.save(sess, tmp_path / "last")
+    saver.save(sess, tmp_path / "model", 2)
+    assert len(warnings_logged) == 1 and "abandons the steps 2, 3:" in warnings_logged[0]

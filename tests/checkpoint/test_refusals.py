@@ -59,7 +59,7 @@ def test_bad_arguments_are_named(job, tmp_path):
             (lambda: saver.load(foreign, tmp_path), "sess must be a session of the table's"),
             (lambda: saver.save(sess, "", 7), "save_path must be a path"),
             (lambda: saver.save(sess, tmp_path / "file", 7), "a folder, not a file"),
-            (lambda: latest_step("file://ckpt"), "a local or mounted file system"),
+            (lambda: latest_step("s3:/bucket/run"), "pass the URL as a str"),
             (lambda: saver.save(sess, tmp_path, -1), "global_step must be .* got -1"),
             (lambda: saver.save(sess, tmp_path, 2**32), "global_step must be"),
             (lambda: saver.save(sess, tmp_path, True), "global_step must be"),

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import Callable
 
+from mxrec.checkpoint.storage import paths
 from mxrec.distributed import lockstep
 
 # How long a network file system is given to show a new file to another host.
@@ -16,6 +17,8 @@ SHARING_SECS = 5.0
 
 def look_again(path: str | os.PathLike[str]) -> None:
     """NFS remembers for up to a minute that a name was absent, unless its folder is listed."""
+    if paths.is_url(path):
+        return
     for folder in reversed(Path(os.path.abspath(path)).parents):
         with contextlib.suppress(OSError):
             os.listdir(folder)
@@ -25,7 +28,7 @@ def require(path: str, what: str = "", shows: Callable[[], bool] | None = None) 
     """Returns once `path` exists, or `shows()`. Otherwise the ranks do not share its folder."""
     deadline = time.monotonic() + SHARING_SECS
     looked = False
-    while not (os.path.exists(path) if shows is None else shows()):
+    while not (paths.is_there(path) if shows is None else shows()):
         if looked and time.monotonic() > deadline:
             raise lockstep.not_shared(os.path.dirname(path), what or path)
         time.sleep(0.05 * looked)

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import itertools
 import logging
-import os
 from typing import Any, Callable, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -18,7 +17,7 @@ from mxrec.checkpoint.format.merging import needed_shards
 from mxrec.checkpoint.load import one_shard
 from mxrec.checkpoint.load.matching import Matching
 from mxrec.checkpoint.offline.reading import verify_files
-from mxrec.checkpoint.storage import opening, prefixes
+from mxrec.checkpoint.storage import opening, paths, prefixes, remote, spool
 from mxrec.checkpoint.storage.folder import Folder
 from mxrec.checkpoint.storage.manifest import Manifest, Save
 from mxrec.checkpoint.storage.opening import Opened, Place
@@ -34,7 +33,8 @@ _LOG = logging.getLogger("mxrec")
 _NO_TABLES = Manifest(Save(0, ""), {})
 
 # By shard, the folder and the step that it was loaded from, until it saves a later step there.
-_loaded: dict[int, tuple[str, int]] = {}
+# The flag says that the step was a number of the program's own, such as an epoch.
+_loaded: dict[int, tuple[str, int, bool]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Loading:
       keep_state: false leaves the optimizer's state and step behind.
       resuming: false for a warm start, which makes neither a base for deltas nor a rollback.
       restore_variables: called on all ranks after the checks, and before any table changes.
+      read_global_step: gives the restored variables' global step, or None.
     """
 
     tables: Sequence[StaticEmbTable]
@@ -55,6 +56,7 @@ class Loading:
     keep_state: bool = True
     resuming: bool = True
     restore_variables: Callable[[], Any] | None = None
+    read_global_step: Callable[[], int | None] | None = None
 
     def run(self) -> int:
         """Collective, in a `turns.turn`. Gives the step."""
@@ -88,25 +90,32 @@ class Loading:
                 return any(each.has_gone() for each in opened)
 
             is_prefix, chosen = collective.on_first("load: choosing the step", choose)
-            path, this = os.fspath(self.path), Save(*chosen)
+            path, this = paths.check("save_path", self.path), Save(*chosen)
             folder = prefixes.folder_of(path) if is_prefix else Folder(path)
             try:
-                self._load(opened[0].folder if opened else folder, this, change)
+                self._load(opened[0].folder if opened else folder, this, change, stack)
             except (ValueError, OSError):
                 if may_retry and collective.on_first("load: looking again", has_gone):
                     return None
                 raise
             return this.step
 
-    def _load(self, folder: Folder, this: Save, change: _Change) -> None:
+    def _load(
+        self, folder: Folder, this: Save, change: _Change, stack: contextlib.ExitStack
+    ) -> None:
         readers: list[_Reader] = []
 
         def check() -> None:
             stored = _shared_manifest(folder, this)
             names = [table.name for table in self.tables]
-            for table in self.tables:
-                name = self.matching.stored_name(table.name, folder, stored, names)
-                readers.append(_Reader(folder, stored, table, name))
+            with remote.surveyed(folder.path):
+                for table in self.tables:
+                    name = self.matching.stored_name(table.name, folder, stored, names)
+                    readers.append(_Reader(folder, stored, table, name))
+            if paths.is_url(folder.path):  # Once, and before any table is held.
+                sizes = {file.path: file.nbytes for reader in readers for file in reader.files}
+                with progress.bar("fetching", sum(sizes.values()), lockstep.is_first()) as advance:
+                    stack.enter_context(spool.fetched(sizes, advance))
             for reader in readers:
                 reader.check(self.keep_state)
 
@@ -121,6 +130,7 @@ class Loading:
         if self.restore_variables is not None:
             self.restore_variables()
             change.began = True
+        is_own = self.read_global_step is not None and self.read_global_step() != this.step
         for reader, contents in zip(readers, live):
             change.current = reader
             _loaded.pop(contents.serial, None)
@@ -130,15 +140,20 @@ class Loading:
             )
             change.done.append(reader.name)
             if self.resuming and this != _NO_TABLES.save:
-                _loaded[contents.serial] = os.path.realpath(folder.path), this.step
+                _loaded[contents.serial] = paths.real(folder.path), this.step, is_own
 
 
-def take_loaded_step(live: Sequence[Contents], folder: Folder, saved: int) -> int | None:
-    """The step of this folder from which these shards have gone on to `saved`, if they have."""
-    path, steps = os.path.realpath(folder.path), []
+def take_loaded_step(
+    live: Sequence[Contents], folder: Folder, saved: int, unnumbered: bool
+) -> int | None:
+    """The step of this folder from which these shards have gone on to `saved`, if they have.
+
+    An `unnumbered` checkpoint has the global step, which cannot be compared with an epoch.
+    """
+    path, steps = paths.real(folder.path), []
     for contents in live:
-        source, step = _loaded.get(contents.serial, ("", saved))
-        if source == path and step < saved:
+        source, step, is_own = _loaded.get(contents.serial, ("", saved, False))
+        if source == path and step < saved and not (is_own and unnumbered):
             steps.append(_loaded.pop(contents.serial)[1])
     return max(steps, default=None)
 
@@ -210,15 +225,15 @@ class _Reader:
         self._chain = [link.shards for link in folder.chain(stored, name)] if name else []
         one_shard.check_dimension(inner, self._chain, self._source)
         shards: list[Any] = needed_shards(self._chain, *shard_of(inner))
-        self._files = [file for shard in shards for file in shard.arrays.values()]
-        for file in self._files:
+        self.files = [file for shard in shards for file in shard.arrays.values()]
+        for file in self.files:
             file.check_size()
 
     def check(self, keep_state: bool) -> None:
         self._restoration = one_shard.Restoration(
             self._table, self._chain, self._source, keep_state
         )
-        verify_files(self._files, f"checking {self.name}", lockstep.is_first())
+        verify_files(self.files, f"checking {self.name}", lockstep.is_first())
 
     @property
     def began(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, Callable
 import tqdm
 
 from mxrec.checkpoint.offline import exporting, reading
+from mxrec.checkpoint.storage import paths
 from mxrec.checkpoint.storage.opening import Opened, Place
 from mxrec.runtime import checks
 
@@ -81,14 +82,15 @@ def verify(arguments: argparse.Namespace) -> int:
 
 
 def export(arguments: argparse.Namespace) -> int:
-    write = exporting.WRITERS.get(os.path.splitext(arguments.output)[1].lower())
+    output = paths.check("the output", arguments.output)
+    write = exporting.WRITERS.get(os.path.splitext(output)[1].lower())
     if write is None:
-        raise checks.refuse("the output", "a file that ends in .npz or .tsv", arguments.output)
+        raise checks.refuse("the output", "a file that ends in .npz or .tsv", output)
 
     def write_rows(opened: Opened) -> str:
         rows, dim = reading.stored_rows(opened, arguments.table)
-        paths = write(rows, dim, arguments.output)
-        return f"wrote {rows.count:,} rows of step {opened.step} to {' and '.join(paths)}"
+        written = write(rows, dim, output)
+        return f"wrote {rows.count:,} rows of step {opened.step} to {' and '.join(written)}"
 
     print(Place(arguments.folder, "the folder").read(arguments.step, write_rows))
     return 0

@@ -13,12 +13,20 @@ import numpy as np
 from mxrec.checkpoint import progress
 from mxrec.checkpoint.format.header import Layout
 from mxrec.checkpoint.format.merging import Merged
-from mxrec.checkpoint.storage import files
+from mxrec.checkpoint.storage import files, paths, spool
 
 
 @contextlib.contextmanager
 def _replacing(path: str) -> Iterator[BinaryIO]:
     """A file that gets its name only if it is finished."""
+    if paths.is_url(path):
+        try:
+            with open(spool.create(path), "wb") as file:
+                yield file
+            spool.send(path)
+        finally:
+            spool.drop(path)
+        return
     folder = os.path.dirname(path)
     if not os.path.isdir(folder or "."):
         raise ValueError(f"cannot write {path}: there is no folder {folder}")

@@ -9,7 +9,7 @@ import numpy as np
 
 from mxrec.checkpoint import progress, signals
 from mxrec.checkpoint.format.merging import Merged
-from mxrec.checkpoint.storage import overlap
+from mxrec.checkpoint.storage import overlap, remote
 from mxrec.checkpoint.storage.files import ArrayFile
 from mxrec.checkpoint.storage.manifest import Save
 from mxrec.checkpoint.storage.opening import Opened, Place
@@ -34,10 +34,11 @@ def verify_files(files: Sequence[ArrayFile], action: str, shown: bool = True) ->
 def stored_rows(opened: Opened, name: str) -> tuple[Merged, int]:
     """A table's rows at a step, from all shards and deltas, and their dimension."""
     folder, step = opened.folder, opened.step
-    chain = folder.chain(opened.manifest, check_name(name))
-    for link in chain:
-        for file in link.files():
-            file.check_size()
+    with remote.surveyed(folder.path):
+        chain = folder.chain(opened.manifest, check_name(name))
+        for link in chain:
+            for file in link.files():
+                file.check_size()
     rows = Merged([link.shards for link in chain], "rows")
     if rows.count != chain[-1].size:
         raise ValueError(
@@ -91,12 +92,28 @@ class Verifier:
 def read_table(
     save_path: str | os.PathLike[str], name: str, global_step: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A stored table as `(keys [n], values [n, dim])`, in any order. It needs no `mxrec.init`.
+    """A stored table as `(keys [n], values [n, dim])`, in any order.
+
+    It needs neither TensorFlow nor `mxrec.init`.
 
     Args:
-      save_path: the checkpoint folder, or a prefix that `mxrec.Saver` gave.
+      save_path: the checkpoint folder, or a prefix that `mxrec.Saver` gave, as a path or a URL.
       name: the table's name.
       global_step: by default, the newest complete step.
+
+    Returns:
+      The int64 ids and their float32 rows, as NumPy arrays.
+
+    Raises:
+      ValueError: the step or the table is missing, or a file is damaged.
+      OSError: the disk or the server failed.
+
+    >>> with tf.Graph().as_default(), tf.Session() as sess:
+    ...     table = mxrec.get_embedding_table("item", 2, 10, weights=([7], [[0.5, 1.5]]))
+    ...     _ = sess.run(mxrec.get_init_hashtable_op())
+    ...     mxrec.EmbeddingTableSaver([table]).save(sess, "ckpt", 1)
+    >>> [array.tolist() for array in mxrec.read_table("ckpt", "item")]
+    [[7], [[0.5, 1.5]]]
     """
     return Place(save_path).read(global_step, lambda opened: arrays_of(opened, name))
 

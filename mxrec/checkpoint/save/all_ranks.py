@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
+import os
 import secrets
 from concurrent.futures import Future
 from typing import Sequence
@@ -15,8 +16,8 @@ from mxrec.checkpoint.coordination import collective, sharing, turns
 from mxrec.checkpoint.load.all_ranks import take_loaded_step
 from mxrec.checkpoint.save import evicting
 from mxrec.checkpoint.save.one_shard import Writer
-from mxrec.checkpoint.save.variables import Variables
-from mxrec.checkpoint.storage import locks, manifest, upkeep
+from mxrec.checkpoint.save.variables import Numbering, Variables
+from mxrec.checkpoint.storage import locks, manifest, paths, prefixes, remote, spool, upkeep
 from mxrec.checkpoint.storage.folder import Folder
 from mxrec.checkpoint.storage.manifest import Save
 from mxrec.distributed import lockstep
@@ -59,7 +60,9 @@ class Saving:
         with contextlib.ExitStack() as stack:
             for writer in writers:
                 stack.callback(writer.release)
-            if all(writer.fix_everywhere(reserve) for writer in writers):
+            with remote.surveyed(self.folder.path):
+                fits = all(writer.fix_everywhere(reserve) for writer in writers)
+            if fits:
                 future = turns.beside_training(lambda: self._store(this, writers))
                 stack.pop_all()
                 return future
@@ -92,11 +95,12 @@ class Saving:
             writers = fixed or self._writers(this)
             for writer in writers:
                 stack.callback(writer.release)
+            stack.callback(spool.drop, os.path.join(folder.step_folder(this.step), this.token))
 
             def begin() -> None:
                 timeout_secs = state.current().config.timeout_secs
                 stack.enter_context(locks.saving_into(folder.path, timeout_secs))
-                stack.callback(self._clean_up)
+                stack.push(lambda failed, *_: self._clean_up(this, failed is not None))
                 upkeep.begin(folder, this)
                 if self.variables is not None:
                     self.variables.stage(this)
@@ -107,9 +111,10 @@ class Saving:
             if fixed is None:
                 self._evict()
             entries = []
-            for writer in writers:
-                entries.append(writer.write_everywhere())
-                writer.release()
+            with remote.surveyed(folder.path):
+                for writer in writers:
+                    entries.append(writer.write_everywhere())
+                    writer.release()
             encoded = manifest.encode(this, entries)
             collective.on_first("save: publishing the step", lambda: self._publish(this, encoded))
             for writer in writers:
@@ -119,9 +124,11 @@ class Saving:
 
     def _publish(self, this: Save, encoded: bytes) -> None:
         folder, live = self.folder, [contents for _, contents in self.tables]
-        loaded = take_loaded_step(live, folder, self.step)
+        numbering = Numbering.STEPS if self.variables is None else self.variables.numbering
+        loaded = take_loaded_step(live, folder, self.step, numbering is Numbering.NONE)
         if loaded is not None:
-            upkeep.abandon(folder, loaded, self.step)
+            unrelated = prefixes.unnumbered_steps(folder) if numbering is Numbering.OWN else set()
+            upkeep.abandon(folder, loaded, self.step, unrelated)
         if self.variables is not None:
             upkeep.write_whole(folder, this, folder.kept_path(this), encoded)
             self.variables.pair_with(this)
@@ -129,7 +136,10 @@ class Saving:
         if self.max_to_keep is not None:
             upkeep.withdraw_old_steps(folder, self.max_to_keep, self.step)
 
-    def _clean_up(self) -> None:
+    def _clean_up(self, this: Save, failed: bool) -> None:
+        if failed and paths.is_url(self.folder.path):  # The server may be gone, so ask it little.
+            upkeep.give_up(self.folder, this)
+            return
         variables = self.variables
         if variables is not None:
             variables.clean_up()

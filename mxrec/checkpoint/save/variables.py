@@ -7,15 +7,15 @@ two together (see `prefixes`), they take their own. With several ranks, rank 0 d
 from __future__ import annotations
 
 import contextlib
+import enum
 import os
 import re
 import shutil
+import tempfile
 from typing import Any
 
-import tensorflow.compat.v1 as tf
-from google.protobuf import text_format
-
-from mxrec.checkpoint.storage import files, prefixes, upkeep
+from mxrec.checkpoint.save import states
+from mxrec.checkpoint.storage import files, paths, prefixes, trees, upkeep
 from mxrec.checkpoint.storage.folder import check_local, names_in
 from mxrec.checkpoint.storage.manifest import Save
 from mxrec.runtime import checks
@@ -23,8 +23,26 @@ from mxrec.runtime import checks
 _STAGED = re.compile(r"mxrec-staged-[0-9a-f]{16}")
 
 
+class Numbering(enum.Enum):
+    """What the number in a checkpoint's name is."""
+
+    STEPS = enum.auto()  # The global step.
+    OWN = enum.auto()  # Another count of the program's, such as the epoch.
+    NONE = enum.auto()  # It has none, and its tables are stored as of the global step.
+
+
 def check_restorable(what: str, value: Any) -> str:
-    path = check_local(what, os.fsdecode(value) if isinstance(value, bytes) else value)
+    """A path that TensorFlow's own calls will write and read."""
+    return check_prefix(what, check_local(what, _text(value)))
+
+
+def _text(value: Any) -> Any:
+    return os.fsdecode(value) if isinstance(value, bytes) else value
+
+
+def check_prefix(what: str, value: Any) -> str:
+    """A path or a URL for `tf.train.Saver`'s files."""
+    path = paths.check(what, _text(value))
     if set(path) & set("*?[\\"):
         wanted = "free of * ? [ and \\, with which tf.train.Saver saves but cannot restore"
         raise checks.refuse(what, wanted, path)
@@ -39,6 +57,7 @@ class Variables:
     """
 
     own_their_steps = False
+    numbering = Numbering.STEPS
 
     def __init__(self, prefix: str, state_name: str | None = None) -> None:
         """`state_name` is TensorFlow's file that names the latest checkpoint, if one is kept."""
@@ -47,7 +66,7 @@ class Variables:
         self.state_path = state_name and os.path.join(self.folder.path, state_name)
 
     def write(self, prefix: str) -> None:
-        """Writes the variables, and nothing else."""
+        """Writes the variables to a local prefix, and nothing else."""
         raise NotImplementedError
 
     def record(self) -> None:
@@ -56,13 +75,23 @@ class Variables:
     def save_alone(self) -> None:
         """For a graph that has no tables."""
         files.make_folder(self.folder.path)
-        self.write(self.prefix)
+        self._write_anywhere(self.prefix)
         self.record()
 
     def stage(self, this: Save) -> None:
-        self.write(self._staged(this))
+        self._write_anywhere(self._staged(this))
         for ending in self._endings(this):
             files.sync(self._staged(this) + ending)
+
+    def _write_anywhere(self, prefix: str) -> None:
+        """Few builds of TensorFlow can write to a URL, so its files are sent there for it."""
+        if not paths.is_url(prefix):
+            self.write(prefix)
+            return
+        name = os.path.basename(prefix)
+        with tempfile.TemporaryDirectory(prefix="mxrec-") as local:
+            self.write(os.path.join(local, name))
+            trees.upload(local, self.folder.path, last=[f"{name}.index"])
 
     def pair_with(self, this: Save) -> None:
         """Puts the variables in place, given that the tables' kept manifest is on the disk."""
@@ -82,9 +111,12 @@ class Variables:
                 point(staged)
                 self._make_latest(this, list(state.all_model_checkpoint_paths))
                 stands_in = True
-            os.unlink(f"{self.prefix}.index")
+            paths.remove(f"{self.prefix}.index")
         for ending in self._endings(this):
             source = staged + ending
+            if paths.is_url(source):
+                paths.copy(source, self.prefix + ending)
+                continue
             if stands_in:
                 source = shutil.copyfile(source, f"{staged}_copy")
                 files.sync(source)
@@ -96,12 +128,12 @@ class Variables:
         """Removes staged variables, but for those that a crash has left as the latest."""
         with upkeep.or_warn(f"remove leftovers from {self.folder.path}"):
             staged = list(filter(None, map(_STAGED.match, names_in(self.folder.path))))
-            states = filter(None, map(self._state, {None, self._state_name} if staged else ()))
-            listed = {os.path.basename(p) for s in states for p in s.all_model_checkpoint_paths}
+            found = filter(None, map(self._state, {None, self._state_name} if staged else ()))
+            listed = {os.path.basename(p) for s in found for p in s.all_model_checkpoint_paths}
             for match in staged:
                 path = os.path.join(self.folder.path, match.string)
                 if match[0] not in listed:
-                    (shutil.rmtree if os.path.isdir(path) else os.unlink)(path)
+                    (shutil.rmtree if os.path.isdir(path) else paths.remove)(path)
 
     def _staged(self, this: Save) -> str:
         return os.path.join(self.folder.path, f"mxrec-staged-{this.token}")
@@ -114,16 +146,15 @@ class Variables:
 
     def _state(self, name: str | None) -> Any:
         with contextlib.suppress(ValueError):  # It names no checkpoint.
-            return tf.train.get_checkpoint_state(self.folder.path, name)
+            return states.read(self.folder.path, name)
 
     def _make_latest(self, this: Save, earlier: list[str]) -> None:
         assert self.state_path
-        paths = [os.path.relpath(path, self.folder.path) for path in [*earlier, self._staged(this)]]
-        state = tf.train.generate_checkpoint_state_proto(
-            os.path.abspath(self.folder.path), paths[-1], paths
-        )
-        text = text_format.MessageToString(state)
-        upkeep.write_whole(self.folder, this, self.state_path, text.encode())
+        encoded = states.encode(self.folder.path, [*earlier, self._staged(this)])
+        if paths.is_url(self.state_path):
+            files.write_file(self.state_path, encoded)
+        else:
+            upkeep.write_whole(self.folder, this, self.state_path, encoded)
 
 
 def _same_name(first: str, second: str) -> bool:

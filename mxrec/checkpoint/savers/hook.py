@@ -12,10 +12,10 @@ from typing import Any, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.checkpoint.save.variables import Variables, check_restorable
+from mxrec.checkpoint.save.variables import Variables, check_prefix
 from mxrec.checkpoint.savers.table_saver import check_max_to_keep
 from mxrec.checkpoint.savers.with_variables import Pairs
-from mxrec.checkpoint.storage import manifest, upkeep
+from mxrec.checkpoint.storage import manifest, paths, upkeep
 from mxrec.checkpoint.storage.folder import Folder, names_in
 from mxrec.checkpoint.storage.opening import Place
 from mxrec.distributed import lockstep
@@ -35,20 +35,29 @@ _DENSE_FILE = re.compile(
 class CheckpointHook(tf.train.SessionRunHook):
     """Saves the tables and the ordinary variables at the same step, and restores them together.
 
-        hook = mxrec.CheckpointHook("ckpt", save_steps=1000)
-        with tf.train.MonitoredTrainingSession(hooks=[hook]) as sess:
-            ...
-
     A new session goes on from the newest complete step, if there is one, and a session that ends
     well saves its last step. The graph needs a global step. Put this hook before any that reads it.
 
     Args:
-      checkpoint_dir: the folder.
+      checkpoint_dir: the folder, as a path or a URL.
       emb_tables: by default, all tables of the graph.
       save_steps, save_secs: how often to save. Give at most one; the default is every 600 s.
       max_to_keep: as for `EmbeddingTableSaver`.
       full_every, evict, missing, rename: as for `mxrec.Saver`.
       save_on_sigterm: once any rank has had SIGTERM, save and ask the session to stop.
+
+    Raises:
+      ValueError: an argument is wrong, or both `save_steps` and `save_secs` are given.
+
+    >>> with tf.Graph().as_default():
+    ...     rows = mxrec.embedding_lookup(mxrec.get_embedding_table("item", 8, 1000), [3, -7])
+    ...     step = tf.train.get_or_create_global_step()
+    ...     train = mxrec.SGDOptimizer(0.1).minimize(tf.reduce_sum(rows), step)
+    ...     hook = mxrec.CheckpointHook("ckpt", save_steps=1000)
+    ...     with tf.train.MonitoredTrainingSession(hooks=[hook]) as sess:
+    ...         _ = sess.run(train)
+    >>> mxrec.latest_step("ckpt")
+    1
     """
 
     def __init__(
@@ -65,9 +74,7 @@ class CheckpointHook(tf.train.SessionRunHook):
         rename: Mapping[str, str] | None = None,
         save_on_sigterm: bool = False,
     ) -> None:
-        self._path = Folder(
-            check_restorable("checkpoint_dir", checkpoint_dir), "checkpoint_dir"
-        ).path
+        self._path = Folder(check_prefix("checkpoint_dir", checkpoint_dir), "checkpoint_dir").path
         if save_steps is not None and save_secs is not None:
             raise ValueError(f"give save_steps or save_secs, got {save_steps} and {save_secs}")
         if save_steps is not None:
@@ -153,6 +160,8 @@ class CheckpointHook(tf.train.SessionRunHook):
         `found` is the step that the session has restored of its own.
         """
         place = Place(self._path)
+        if self._trains:
+            upkeep.require_writable(place.folder)
         steps = place.steps()
         if not steps:
             return None
@@ -166,13 +175,13 @@ class CheckpointHook(tf.train.SessionRunHook):
                 "both are now of step %d; mxrec.Saver keeps tables with every checkpoint",
                 *(found, self._path, step),
             )
-        elif found > step and os.path.exists(f"{self._prefix(step)}.index"):
+        elif found > step and paths.is_there(f"{self._prefix(step)}.index"):
             _LOG.warning("the variables go back from step %d to the tables' %d", found, step)
         return step
 
     def _restore(self, session: tf.Session, step: int, found: int) -> None:
         prefix = self._prefix(step)
-        if lockstep.on_first("hook: finding variables", lambda: os.path.exists(f"{prefix}.index")):
+        if lockstep.on_first("hook: finding variables", lambda: paths.is_there(f"{prefix}.index")):
             restore_variables = functools.partial(self._dense_saver.restore, session)
             self._pairs.restore(session, lambda: (prefix, self._pairs.matching), restore_variables)
         elif found == step:
@@ -211,4 +220,4 @@ class _Variables(Variables):
             steps = set(self.folder.steps())
             for match in map(_DENSE_FILE.fullmatch, names_in(self.folder.path)):
                 if match and int(match[1]) not in steps:
-                    os.unlink(os.path.join(self.folder.path, match[0]))
+                    paths.remove(os.path.join(self.folder.path, match[0]))

@@ -14,7 +14,7 @@ from mxrec.checkpoint.load.all_ranks import Loading
 from mxrec.checkpoint.load.matching import Matching
 from mxrec.checkpoint.save import evicting
 from mxrec.checkpoint.save.all_ranks import Saving
-from mxrec.checkpoint.storage import manifest
+from mxrec.checkpoint.storage import manifest, paths
 from mxrec.checkpoint.storage.folder import Folder, check_step
 from mxrec.checkpoint.storage.opening import Place
 from mxrec.runtime import checks
@@ -70,16 +70,23 @@ def agree(
 class EmbeddingTableSaver:
     """Saves and loads tables, with all that training needs to go on bit for bit.
 
-        saver = mxrec.EmbeddingTableSaver(mxrec.get_existing_tables(), max_to_keep=3)
-        saver.save(sess, "ckpt", 1000)
-        step = saver.load(sess, "ckpt")
-
     Neither call adds ops to the graph. With several ranks, every rank makes the same calls.
 
     Args:
       emb_tables: a non-empty list of tables, which are stored by name.
       max_to_keep: after a save, keep only this many of the newest steps in its folder, and the
         steps that their deltas rest on. By default all are kept.
+
+    Raises:
+      ValueError: there is no table, two have one name, or `max_to_keep` is below 1.
+
+    >>> with tf.Graph().as_default(), tf.Session() as sess:
+    ...     table = mxrec.get_embedding_table("item", 8, 1000)
+    ...     saver = mxrec.EmbeddingTableSaver([table], max_to_keep=3)
+    ...     _ = sess.run(mxrec.get_init_hashtable_op())
+    ...     saver.save(sess, "ckpt", 1000)
+    ...     saver.load(sess, "ckpt")
+    1000
     """
 
     def __init__(
@@ -102,7 +109,7 @@ class EmbeddingTableSaver:
 
         Args:
           sess: the session that holds the tables, or None when eager.
-          save_path: a folder, which is made if need be and may hold other files.
+          save_path: a folder or a URL, which is made if need be and may hold other files.
           global_step: from 0 to 2^32 - 1. An earlier save of this step is replaced.
           incremental: store only what changed since a table's last save or load, if that was of
             an earlier step in this folder.
@@ -112,6 +119,10 @@ class EmbeddingTableSaver:
         Returns:
           With `wait=False`, a future of the write. The next save, `mxrec.shutdown()` and Python's
           exit wait for it, and the first of them raises its error.
+
+        Raises:
+          ValueError: an argument is wrong, or differs between ranks.
+          OSError: the disk or the server failed. Earlier steps are as they were.
         """
 
         def arguments() -> dict[str, Any]:
@@ -125,8 +136,9 @@ class EmbeddingTableSaver:
 
         with turns.turn(saving=True):
             live = agree("save", self._tables, sess, arguments)
+            path = paths.check("save_path", save_path)
             # A program may change its working folder while the write goes on.
-            folder = Folder(save_path if wait else os.path.abspath(save_path))
+            folder = Folder(path if wait else paths.absolute(path))
             saving = Saving(live, folder, int(global_step), incremental, evict, self._max_to_keep)
             if not wait:
                 return saving.start()
@@ -150,6 +162,9 @@ class EmbeddingTableSaver:
           global_step: by default, the newest complete step.
           missing: with `"empty"`, a table that the checkpoint lacks starts as a new one.
           rename: from a table's name to the one that it is stored under.
+
+        Returns:
+          The step that was loaded.
 
         Raises:
           ValueError: the checkpoint is missing, damaged or does not fit. No table has changed.

@@ -3,31 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import numbers
 import os
+import tempfile
+import time
 from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
 from mxrec.ascend import scaffolding
 from mxrec.checkpoint.load.matching import Matching
-from mxrec.checkpoint.save.variables import Variables, check_restorable
-from mxrec.checkpoint.savers.with_variables import Pairs
-from mxrec.checkpoint.storage import files, prefixes
+from mxrec.checkpoint.save import states
+from mxrec.checkpoint.save.variables import Numbering, Variables, check_prefix
+from mxrec.checkpoint.savers.with_variables import Pairs, global_step_of
+from mxrec.checkpoint.storage import files, paths, prefixes, trees
 from mxrec.runtime import checks, compat
 from mxrec.table.table import StaticEmbTable, inner_of
+
+_LOG = logging.getLogger("mxrec")
 
 
 class Saver(tf.train.Saver):
     """Saves and restores ordinary variables and tables together, as one checkpoint.
 
-        scaffold = tf.train.Scaffold(saver=mxrec.Saver(max_to_keep=3))
-        with tf.train.MonitoredTrainingSession(checkpoint_dir="run", scaffold=scaffold) as sess:
-            ...
-
     The checkpoint that `tf.train.latest_checkpoint` names always has both halves, and `max_to_keep`
     removes both. With several ranks, every rank makes the same calls, and rank 0's variables are
-    stored.
+    stored. A prefix may be a URL, whether or not TensorFlow can reach it.
 
     Args:
       var_list: as for `tf.train.Saver`.
@@ -38,6 +40,18 @@ class Saver(tf.train.Saver):
       missing: with `"empty"`, a table that a checkpoint lacks starts as a new one.
       rename: from a table's name to the one to look for in a checkpoint that lacks that name.
       **arguments: those of `tf.train.Saver`.
+
+    Raises:
+      ValueError: an argument is wrong.
+      RuntimeError: it is made in eager code.
+
+    >>> with tf.Graph().as_default(), tf.Session() as sess:
+    ...     table, saver = mxrec.get_embedding_table("item", 8, 1000), mxrec.Saver(max_to_keep=3)
+    ...     _ = sess.run(mxrec.get_init_hashtable_op())
+    ...     prefix = saver.save(sess, "run/model", 10)
+    ...     saver.restore(sess, saver.latest_checkpoint("run"))
+    >>> prefix
+    'run/model-10'
     """
 
     def __init__(
@@ -60,6 +74,8 @@ class Saver(tf.train.Saver):
             raise checks.refuse("write_version", "SaverDef.V2", arguments["write_version"])
         self._pairs = Pairs(emb_tables, full_every, evict, missing, rename)
         self._filler: Any = None
+        self._at_urls = states.Books()
+        self._has_a_past = False  # Whether it has saved or restored.
         self._needs_filler = var_list is None and "saver_def" not in arguments
         if var_list is not None and not var_list:
             var_list = self._fill()
@@ -101,30 +117,95 @@ class Saver(tf.train.Saver):
         plain_save = super().save
 
         def describe() -> tuple[int, Variables]:
-            path, step = check_restorable("save_path", save_path), _step(sess, global_step)
+            path, (step, numbering) = _check_prefix(save_path), _step(sess, global_step)
+            folder, name = os.path.split(path)
+            state_name = (latest_filename or "checkpoint") if write_state else None
+            of_meta_graph = {
+                "meta_graph_suffix": meta_graph_suffix,
+                "write_meta_graph": write_meta_graph,
+                "strip_default_attrs": strip_default_attrs,
+                "save_debug_info": save_debug_info,
+            }
 
-            def keep_books(**options: Any) -> str:
-                idle, numbered = compat.IdleSession(sess.graph), global_step is not None
-                return plain_save(
-                    idle, path, step if numbered else None, latest_filename, **options
-                )
+            def keep_books(at: str, **options: Any) -> str:
+                number = None if numbering is Numbering.NONE else step
+                idle = compat.IdleSession(sess.graph)
+                return plain_save(idle, at, number, latest_filename, **options)
 
             def record() -> None:
                 self._put_abandoned_first()
-                keep_books(
-                    meta_graph_suffix=meta_graph_suffix,
-                    write_meta_graph=write_meta_graph,
-                    write_state=write_state,
-                    strip_default_attrs=strip_default_attrs,
-                    save_debug_info=save_debug_info,
-                )
+                if not paths.is_url(path):
+                    keep_books(path, write_state=write_state, **of_meta_graph)
+                    return
+                with tempfile.TemporaryDirectory(prefix="mxrec-") as local:
+                    keep_books(os.path.join(local, name), write_state=False, **of_meta_graph)
+                    trees.upload(local, folder)
+                if state_name:
+                    self._warn_of_a_fresh_start(folder, state_name)
+                    state_path = os.path.join(folder, state_name)
+                    self._at_urls.record(prefix, state_path, self.saver_def, meta_graph_suffix)
 
-            prefix = keep_books(write_meta_graph=False, write_state=False)
-            state_name = (latest_filename or "checkpoint") if write_state else None
-            return step, _Variables(prefix, state_name, lambda to: self._write(sess, to), record)
+            # Even to name a checkpoint, TensorFlow looks at its path.
+            named = name if paths.is_url(path) else path
+            prefix = path[: -len(named)] + keep_books(
+                named, write_meta_graph=False, write_state=False
+            )
+            variables = _Variables(prefix, state_name, lambda to: self._write(sess, to), record)
+            variables.numbering = numbering
+            return step, variables
 
         with sess.graph.as_default():
-            return self._pairs.save(sess, describe, spare_just_loaded=True).prefix
+            saved = self._pairs.save(sess, describe, spare_just_loaded=True).prefix
+        self._has_a_past = True
+        return saved
+
+    def _warn_of_a_fresh_start(self, folder: str, state_name: str) -> None:
+        with contextlib.suppress(ValueError):
+            state = None if self._has_a_past else states.read(folder, state_name)
+            if state is not None:
+                _LOG.warning(
+                    "%s was there already, and this saver has restored nothing. To resume, use "
+                    "mxrec.Saver.latest_checkpoint: tf.train's gives None for a URL that "
+                    "TensorFlow cannot reach",
+                    state.model_checkpoint_path,
+                )
+
+    @staticmethod
+    def latest_checkpoint(
+        checkpoint_dir: str | os.PathLike[str], latest_filename: str | None = None
+    ) -> str | None:
+        """As `tf.train.latest_checkpoint`, but also for a URL that TensorFlow cannot reach.
+
+        Args:
+          checkpoint_dir: the folder of the prefixes, as a path or a URL.
+          latest_filename: as it was given to `save`.
+
+        Returns:
+          The latest checkpoint's prefix, or None if there is none.
+
+        Raises:
+          OSError: the server failed, so that it cannot be told.
+
+        >>> mxrec.Saver.latest_checkpoint("run") is None
+        True
+        """
+        folder = check_prefix("checkpoint_dir", checkpoint_dir)
+        if not paths.is_url(folder):
+            return tf.train.latest_checkpoint(folder, latest_filename)
+        state = states.read(folder, latest_filename)
+        return state and state.model_checkpoint_path
+
+    @property
+    def last_checkpoints(self) -> list[str]:
+        """The prefixes that count towards `max_to_keep`, oldest first."""
+        return super().last_checkpoints or list(self._at_urls.listed)
+
+    def recover_last_checkpoints(self, checkpoint_paths: Sequence[str]) -> None:
+        """Makes the checkpoints of an earlier run count towards `max_to_keep`."""
+        urls = [_check_prefix(path) for path in checkpoint_paths if paths.is_url(path)]
+        known, now = self._at_urls.listed, time.time()
+        self._at_urls.listed = {url: known.get(url, now) for url in urls if prefixes.is_prefix(url)}
+        super().recover_last_checkpoints([p for p in checkpoint_paths if not paths.is_url(p)])
 
     def _write(self, sess: tf.Session, prefix: str) -> None:
         if self._filler is not None:
@@ -164,7 +245,7 @@ class Saver(tf.train.Saver):
             own = self._pairs.matching
             chosen = own.missing if missing is None else missing
             matching = Matching.checked(chosen, rename, own.formerly)
-            return check_restorable("save_path", save_path), matching
+            return _check_prefix(save_path), matching
 
         def restore_variables(prefix: str) -> None:
             if self._filler is None:
@@ -172,6 +253,7 @@ class Saver(tf.train.Saver):
 
         with sess.graph.as_default():
             self._pairs.restore(sess, describe, restore_variables)
+        self._has_a_past = True
 
 
 def matching_of(saver: Saver) -> Matching:
@@ -200,15 +282,21 @@ class _Variables(Variables):
             files.sync(self.state_path)
 
 
-def _step(sess: tf.Session, global_step: Any) -> Any:
-    if isinstance(global_step, numbers.Integral):
-        return int(global_step)
-    if global_step is not None:
-        return int(sess.run(global_step))
-    of_graph = tf.train.get_global_step(sess.graph)
-    with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
-        return 0 if of_graph is None else int(sess.run(of_graph))
-    return 0
+def _check_prefix(save_path: Any) -> str:
+    path = check_prefix("save_path", save_path)
+    if paths.is_root(path) or (paths.is_url(path) and os.fsdecode(save_path).endswith("/")):
+        raise checks.refuse(
+            "save_path", "a prefix in a folder, such as s3://bucket/run/model", path
+        )
+    return path
+
+
+def _step(sess: tf.Session, global_step: Any) -> tuple[int, Numbering]:
+    of_graph = global_step_of(sess)
+    if global_step is None:
+        return of_graph or 0, Numbering.NONE
+    step = int(global_step if isinstance(global_step, numbers.Integral) else sess.run(global_step))
+    return step, Numbering.STEPS if step == of_graph else Numbering.OWN
 
 
 def _is_abandoned(prefix: str) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 from typing import Any, Callable, Sequence
 
@@ -13,7 +15,7 @@ from mxrec.checkpoint.load.matching import Matching
 from mxrec.checkpoint.save.all_ranks import Saving
 from mxrec.checkpoint.save.variables import Variables
 from mxrec.checkpoint.savers.table_saver import agree, check_tables
-from mxrec.checkpoint.storage import manifest, prefixes
+from mxrec.checkpoint.storage import manifest, paths, prefixes, trees
 from mxrec.checkpoint.storage.folder import check_step
 from mxrec.runtime import checks
 from mxrec.table.registry import get_existing_tables
@@ -90,7 +92,8 @@ class Pairs:
             def restore() -> None:
                 index = f"{prefix}.index"
                 sharing.require(index, shows=lambda: prefixes.index_checksum(prefix) is not None)
-                restore_variables(prefix)
+                with trees.local_prefix(prefix) as local:
+                    restore_variables(local)
                 if prefixes.index_checksum(prefix) not in (checksum, None):
                     raise RuntimeError(f"{prefix} was replaced while it was read; restore it again")
 
@@ -98,7 +101,15 @@ class Pairs:
                 collective.together("load: restoring variables", restore)
 
             if tables:
-                Loading(tables, sess, prefix, None, matching, restore_variables=everywhere).run()
+                Loading(
+                    tables,
+                    sess,
+                    prefix,
+                    None,
+                    matching,
+                    restore_variables=everywhere,
+                    read_global_step=functools.partial(global_step_of, sess),
+                ).run()
             else:
                 everywhere()
             self.saves = 0
@@ -109,9 +120,18 @@ class Pairs:
             Loading(self.tables(sess.graph), sess, path, step, self.matching).run()
 
 
+def global_step_of(sess: tf.Session) -> int | None:
+    """None if the graph has none, or it has no value yet."""
+    step = tf.train.get_global_step(sess.graph)
+    with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+        return None if step is None else int(sess.run(step))
+    return None
+
+
 def _checksum(prefix: str) -> str:
     checksum = prefixes.index_checksum(prefix)
     if checksum is None:
-        hint = "; tf.train.latest_checkpoint gives a folder's newest" * os.path.isdir(prefix)
+        finder = "mxrec.Saver" if paths.is_url(prefix) else "tf.train"
+        hint = f"; {finder}.latest_checkpoint gives a folder's newest" * paths.is_folder(prefix)
         raise ValueError(f"there is no checkpoint {prefix}: {prefix}.index is missing{hint}")
     return checksum

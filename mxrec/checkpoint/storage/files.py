@@ -2,6 +2,8 @@
 
 An array's type and shape come from the manifest. Its `.npy` header is there for NumPy: here it is
 only compared with the bytes that it should be, and never parsed.
+
+A path may be a URL. An array is then written to the local disk, and syncing it is its upload.
 """
 
 from __future__ import annotations
@@ -18,6 +20,8 @@ import numpy as np
 import xxhash
 
 from mxrec.checkpoint.format.header import Layout
+from mxrec.checkpoint.storage import remote, spool
+from mxrec.checkpoint.storage.remote import is_url
 
 HEADER_BYTES = 128
 # Small enough to be still in the processor's cache when it is hashed.
@@ -41,6 +45,9 @@ def _naming(path: str) -> Iterator[None]:
 
 def sync(path: str) -> None:
     """Waits until a file, or a folder's list of names, is on the disk."""
+    if is_url(path):
+        spool.send(path)
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         with _naming(path):
@@ -54,13 +61,18 @@ def sync(path: str) -> None:
 
 
 def write_file(path: str, data: bytes) -> None:
+    if is_url(path):
+        remote.write(path, data)
+        return
     with _naming(path), open(path, "wb") as file:
         file.write(data)
     sync(path)
 
 
 def make_folder(path: str) -> None:
-    """Makes a folder and those above it, durably."""
+    """Makes a folder and those above it, durably. At a URL, a folder comes with its first file."""
+    if is_url(path):
+        return
     path = os.path.realpath(path)
     if not os.path.isdir(path):
         make_folder(os.path.dirname(path))
@@ -68,8 +80,22 @@ def make_folder(path: str) -> None:
         sync(os.path.dirname(path))
 
 
+def discard(path: str) -> None:
+    """Removes an array that was written and is not wanted."""
+    if is_url(path):
+        spool.drop(path)
+        remote.remove(path)
+    else:
+        os.unlink(path)
+
+
 def size_of(path: str) -> int:
     """The size of a file that a checkpoint needs."""
+    if is_url(path):
+        found = remote.info(path)
+        if found is None or found["type"] != "file":
+            raise ValueError(f"{path} is missing")
+        return int(found["size"])
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -95,7 +121,8 @@ class ArrayWriter:
 
     def __init__(self, path: str, layout: Layout) -> None:
         self.path = path
-        self._file = io.FileIO(path, "xb")
+        self._file = io.FileIO(spool.create(path), "wb") if is_url(path) else io.FileIO(path, "xb")
+        self._name = spool.describe(path) if is_url(path) else path
         self._hash = xxhash.xxh3_64()
         self._header = npy_header(layout)
 
@@ -108,7 +135,7 @@ class ArrayWriter:
     def _write(self, data: Any) -> None:
         self._hash.update(data)
         rest = memoryview(data)
-        with _naming(self.path):
+        with _naming(self._name):
             while rest:
                 rest = rest[os.write(self._file.fileno(), rest) :]
 
@@ -116,7 +143,7 @@ class ArrayWriter:
         return self._hash.hexdigest()
 
     def close(self) -> None:
-        with _naming(self.path):
+        with _naming(self._name):
             self._file.close()
 
 
@@ -133,7 +160,7 @@ class ArrayFile:
         return HEADER_BYTES + self.layout.nbytes
 
     def check_size(self) -> None:
-        size = size_of(self.path)
+        size = self.nbytes if spool.has(self.path) else size_of(self.path)
         if size != self.nbytes:
             problem = "truncated" if size < self.nbytes else "damaged"
             raise ValueError(
@@ -146,13 +173,18 @@ class ArrayFile:
         for chunk in self.read(length, reuse=True):
             advance(chunk.nbytes)
 
+    def _open(self) -> io.BufferedReader:
+        return (
+            spool.open_url(self.path, self.nbytes) if is_url(self.path) else open(self.path, "rb")
+        )
+
     def read(self, length: int, reuse: bool = False) -> Iterator[np.ndarray]:
         """Chunks of `length` entries. The last is given only if the checksum holds."""
         self.check_size()
         dtype, (total, *rest) = self.layout
         header = npy_header(self.layout)
         digest = xxhash.xxh3_64(header)
-        with _naming(self.path), open(self.path, "rb") as file:
+        with _naming(self.path), self._open() as file:
             if file.read(HEADER_BYTES) != header:
                 raise ValueError(
                     f"{self.path} is damaged: its header is not that of the {dtype} "

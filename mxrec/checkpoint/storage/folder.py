@@ -6,8 +6,10 @@ import os
 import re
 from typing import Any
 
-from mxrec.checkpoint.storage import manifest
+from mxrec.checkpoint.storage import manifest, paths, remote
 from mxrec.checkpoint.storage.manifest import Manifest, Save, StoredTable
+from mxrec.checkpoint.storage.paths import is_there as is_there
+from mxrec.checkpoint.storage.paths import names_in as names_in
 from mxrec.runtime import checks
 
 _STEP_FOLDER = re.compile(r"mxrec-(0|[1-9][0-9]{0,9})")
@@ -20,33 +22,26 @@ def check_step(value: Any) -> int:
 
 def check_local(what: str, value: Any) -> str:
     path = checks.path(what, value)
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", path):
+    if paths.is_url(path):
         raise checks.refuse(what, "a folder on a local or mounted file system", path)
     return path
 
 
-def names_in(path: str) -> list[str]:
-    try:
-        return os.listdir(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-
-
-def is_there(path: str) -> bool:
-    """Raises if that cannot be told, so that a disk's error never passes for an absence."""
-    try:
-        os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    return True
+def _numbers(pattern: re.Pattern[str], names: list[str]) -> list[int]:
+    steps = sorted(int(m[1]) for m in map(pattern.fullmatch, names) if m)
+    return [step for step in steps if step <= manifest.MOST_STEP]
 
 
 class Folder:
     """A checkpoint folder, which need not exist. It reads each manifest once."""
 
     def __init__(self, path: Any, what: str = "save_path") -> None:
-        self.path = check_local(what, path)
-        if os.path.exists(self.path) and not os.path.isdir(self.path):
+        self.path = paths.check(what, path)
+        if (
+            not paths.is_url(self.path)
+            and os.path.exists(self.path)
+            and not os.path.isdir(self.path)
+        ):
             raise checks.refuse(what, "a folder, not a file", self.path)
         self._manifests: dict[str, Manifest] = {}
 
@@ -66,17 +61,13 @@ class Folder:
     def describe(self, step: int) -> str:
         return f"step {step} in {self.path}"
 
-    def _numbers(self, pattern: re.Pattern[str]) -> list[int]:
-        steps = sorted(int(m[1]) for m in map(pattern.fullmatch, names_in(self.path)) if m)
-        return [step for step in steps if step <= manifest.MOST_STEP]
-
     def begun_steps(self) -> list[int]:
         """The steps that have a folder, in order."""
-        return self._numbers(_STEP_FOLDER)
+        return _numbers(_STEP_FOLDER, names_in(self.path))
 
     def abandoned_steps(self) -> set[int]:
         """The steps that a rollback has left behind."""
-        return set(self._numbers(_ABANDONED))
+        return set(_numbers(_ABANDONED, names_in(self.path)))
 
     def is_complete(self, step: int) -> bool:
         return is_there(self.manifest_path(step))
@@ -86,7 +77,8 @@ class Folder:
         seen = None
         while True:  # A save may add a step and remove the last one between two looks.
             begun = self.begun_steps()
-            complete = [step for step in begun if self.is_complete(step)]
+            with remote.surveyed(self.path):
+                complete = [step for step in begun if self.is_complete(step)]
             if (complete and complete == begun) or seen == (begun, complete):
                 return complete
             seen = begun, complete
@@ -96,14 +88,25 @@ class Folder:
         steps, abandoned = self.steps(), self.abandoned_steps()
         return sorted(steps, key=lambda step: step not in abandoned)
 
+    def newest(self) -> int | None:
+        """The last of `by_age`, which is mostly found without a look at the others."""
+        names = names_in(self.path)
+        begun = set(_numbers(_STEP_FOLDER, names)) - set(_numbers(_ABANDONED, names))
+        if begun and self.is_complete(max(begun)):
+            return max(begun)
+        return next(reversed(self.by_age()), None)
+
     def choose(self, step: Any) -> int:
         """The complete step that a user's `global_step` means: for None, the newest."""
         if step is not None and self.is_complete(check_step(step)):
             return int(step)
+        newest = self.newest() if step is None else None
+        if newest is not None:
+            return newest
         steps = self.by_age()
         if not steps:
             hint = ""
-            if os.path.exists(os.path.join(self.path, manifest.NAME)):
+            if is_there(os.path.join(self.path, manifest.NAME)):
                 hint = "; it is the folder of one step, so pass the folder above it"
             raise ValueError(f"there is no complete checkpoint in {self.path}{hint}")
         if step is not None:
@@ -135,7 +138,8 @@ class Folder:
 
     def find(self, save: Save) -> Manifest | None:
         """A save's manifest, under either name."""
-        for path in (self.kept_path(save), self.manifest_path(save.step)):
+        names = [self.kept_path(save), self.manifest_path(save.step)]
+        for path in sorted(names, key=lambda path: path not in self._manifests):
             if path in self._manifests or is_there(path):
                 found = self.read(path, save.step)
                 if found.save == save:
@@ -145,9 +149,10 @@ class Folder:
     def chain(self, last: Manifest, name: str) -> list[StoredTable]:
         """A table's whole save and its deltas up to this save, oldest first."""
         links, later = [self.table(last, name)], last
-        while links[-1].base is not None:
-            later = self.base_of(later, name, last.save.step)
-            links.append(later.tables[name])
+        with remote.surveyed(self.path):
+            while links[-1].base is not None:
+                later = self.base_of(later, name, last.save.step)
+                links.append(later.tables[name])
         return links[::-1]
 
     def base_of(self, delta: Manifest, name: str, wanted: int) -> Manifest:

@@ -2,7 +2,7 @@
 
 A save locks the folder against other saves. A reader holds a shared lock on the manifest that it
 reads, and saves leave such a step and its chain alone. Both are on regular files, because NFS keeps
-a directory's lock to one host. On a file system without locks, nobody ever has one.
+a directory's lock to one host. On a file system without locks, as at a URL, nobody ever has one.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from typing import Iterator
 
 from mxrec.checkpoint import signals
 from mxrec.checkpoint.storage import files
+from mxrec.checkpoint.storage.remote import is_url
 
 FOLDER_LOCK = "mxrec.lock"
 # A save keeps readers from a manifest only while it replaces or removes that.
@@ -56,6 +57,9 @@ def _for_exclusive_lock(path: str) -> int:
 @contextlib.contextmanager
 def saving_into(folder: str, timeout_secs: float) -> Iterator[None]:
     """Keeps out other saves, which would take this one's files for leftovers."""
+    if is_url(folder):
+        yield
+        return
     files.make_folder(folder)
     path = os.path.join(folder, FOLDER_LOCK)
     deadline = time.monotonic() + timeout_secs
@@ -80,6 +84,9 @@ def saving_into(folder: str, timeout_secs: float) -> Iterator[None]:
 @contextlib.contextmanager
 def reading(manifest_path: str) -> Iterator[bool]:
     """Keeps a save's files from being removed. Gives False if they are going already."""
+    if is_url(manifest_path):
+        yield True
+        return
     with contextlib.ExitStack() as stack:
         try:
             descriptor = stack.enter_context(_opened(manifest_path, os.O_RDONLY))
@@ -96,5 +103,8 @@ def reading(manifest_path: str) -> Iterator[bool]:
 @contextlib.contextmanager
 def unread(manifest_path: str) -> Iterator[bool]:
     """Gives whether a manifest has no reader. If so, it gets none while the scope lasts."""
+    if is_url(manifest_path):
+        yield True
+        return
     with _opened(manifest_path, _for_exclusive_lock(manifest_path)) as descriptor:
         yield _try_lock(descriptor, fcntl.LOCK_EX)

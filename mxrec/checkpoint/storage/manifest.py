@@ -16,7 +16,7 @@ import numpy as np
 
 from mxrec.checkpoint.format.arrays import ShardArrays
 from mxrec.checkpoint.format.header import FORMAT, GROUPS, Header, check_format, mapping, word
-from mxrec.checkpoint.storage import files
+from mxrec.checkpoint.storage import files, paths
 from mxrec.runtime import checks
 from mxrec.specs.table import check_name
 
@@ -118,8 +118,7 @@ def read(path: str, step: int) -> Manifest:
     size = files.size_of(path)
     if size > _MOST_BYTES:
         raise ValueError(f"{path} is damaged: it has {size} bytes, which is too many")
-    with open(path, "rb") as file:
-        data = file.read()
+    data = paths.read(path)
     try:
         stored = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -143,9 +142,8 @@ def token_of(path: str, step: int, tokens: set[str]) -> str:
     """
     if len(tokens) == 1 and files.size_of(path):
         (token,) = tokens
-        with open(path, "rb") as file:
-            if token.encode() in file.read(128):
-                return token
+        if token.encode() in paths.read(path, 128):
+            return token
     return read(path, step).save.token
 
 

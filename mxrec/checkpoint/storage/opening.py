@@ -7,8 +7,8 @@ import itertools
 import os
 from typing import Any, Callable, Iterator, NamedTuple, TypeVar
 
-from mxrec.checkpoint.storage import locks, prefixes
-from mxrec.checkpoint.storage.folder import Folder, check_local, check_step
+from mxrec.checkpoint.storage import locks, paths, prefixes
+from mxrec.checkpoint.storage.folder import Folder, check_step
 from mxrec.checkpoint.storage.manifest import Manifest
 
 T = TypeVar("T")
@@ -31,14 +31,14 @@ class Opened(NamedTuple):
         try:
             return Folder(self.folder.path).read(self.path, self.step).save != self.manifest.save
         except (ValueError, OSError):
-            return not os.path.lexists(self.path)
+            return not paths.is_there(self.path)
 
 
 class Place:
     """What a user names to read from: a checkpoint folder, or the prefix of `mxrec.Saver`."""
 
     def __init__(self, path: Any, what: str = "save_path") -> None:
-        self.path = check_local(what, path)
+        self.path = paths.check(what, path)
         self.is_prefix = prefixes.is_prefix(self.path)
         self.folder = prefixes.folder_of(self.path) if self.is_prefix else Folder(self.path, what)
 
@@ -74,7 +74,7 @@ class Place:
                     try:
                         manifest = self.folder.reread(path, chosen)
                     except (ValueError, OSError):
-                        if os.path.lexists(path):
+                        if paths.is_there(path):
                             raise
                         continue
                     yield Opened(self.folder, manifest, path)
@@ -100,7 +100,20 @@ def latest_step(save_path: str | os.PathLike[str]) -> int | None:
     """The newest complete step in a checkpoint folder, or None if it has none or does not exist.
 
     Steps that a rollback has abandoned do not count. For a prefix that `mxrec.Saver` gave, it is
-    that checkpoint's step.
+    that checkpoint's step. It needs neither TensorFlow nor `mxrec.init`.
+
+    Args:
+      save_path: the folder or prefix, as a path or a URL.
+
+    Returns:
+      The step, or None.
+
+    Raises:
+      ValueError: the path is that of a file, or the prefix's files are damaged.
+      OSError: the disk or the server failed, so that it cannot be told.
+
+    >>> mxrec.latest_step("ckpt") is None
+    True
     """
-    steps = Place(save_path).steps()
-    return steps[-1] if steps else None
+    place = Place(save_path)
+    return next(iter(place.steps()), None) if place.is_prefix else place.folder.newest()

@@ -7,12 +7,13 @@ that have been replaced never pass for those that the tables were saved with.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 
 from mxrec.checkpoint.format.header import FORMAT, check_format
-from mxrec.checkpoint.storage import files, manifest
+from mxrec.checkpoint.storage import files, manifest, paths
 from mxrec.checkpoint.storage.folder import Folder, is_there, names_in
 from mxrec.checkpoint.storage.manifest import Save
 
@@ -25,14 +26,13 @@ def folder_of(prefix: str) -> Folder:
 
 
 def is_prefix(path: str) -> bool:
-    return not os.path.isdir(path) and os.path.isfile(f"{path}.index")
+    return not paths.is_root(path) and paths.is_file(f"{path}.index") and not paths.is_folder(path)
 
 
 def index_checksum(prefix: str) -> str | None:
     """None if there is no such checkpoint."""
     try:
-        with open(f"{prefix}.index", "rb") as file:
-            return files.checksum(file.read())
+        return files.checksum(paths.read(f"{prefix}.index"))
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -47,8 +47,7 @@ def encode_pointer(save: Save) -> bytes:
 
 def read_pointer(path: str) -> Save:
     files.size_of(path)
-    with open(path, "rb") as file:
-        data = file.read(_MOST_POINTER_BYTES)
+    data = paths.read(path, _MOST_POINTER_BYTES)
     try:
         stored = json.loads(data)
         save = manifest.parse_save("the save", stored)
@@ -63,6 +62,16 @@ def pointers(folder: Folder) -> dict[str, tuple[str, str]]:
     matches = filter(None, map(_POINTER.fullmatch, names_in(folder.path)))
     join = os.path.join
     return {join(folder.path, m[0]): (join(folder.path, m[1]), m[2]) for m in matches}
+
+
+def unnumbered_steps(folder: Folder) -> set[int]:
+    """The steps that belong only to checkpoints with no number in their names."""
+    steps: dict[bool, set[int]] = {True: set(), False: set()}
+    for pointer, (prefix, _) in pointers(folder).items():
+        with contextlib.suppress(ValueError):
+            step = read_pointer(pointer).step
+            steps[re.search(rf"-0*{step}\Z", prefix) is not None].add(step)
+    return steps[False] - steps[True]
 
 
 def tables_of(prefix: str) -> tuple[int, str] | None:

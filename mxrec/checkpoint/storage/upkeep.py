@@ -2,6 +2,11 @@
 
 A step is complete while its manifest is there. So a manifest arrives by rename after its data is
 on the disk, and is gone from the disk before its data goes. With several ranks, rank 0 does this.
+
+A URL has no lock that would keep one save from taking another's files for leftovers. There the
+pending file is a save's claim to them, which it keeps until it ends. Whoever would remove the files
+first removes the claim, and then looks for their manifest. The save first writes its manifest, and
+then looks for its claim. So one of the two always sees the other.
 """
 
 from __future__ import annotations
@@ -9,13 +14,16 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import re
 from typing import AbstractSet, Iterator, Sequence
 
-from mxrec.checkpoint.storage import files, locks, manifest, prefixes
+from mxrec.checkpoint.storage import files, locks, manifest, paths, prefixes, remote
 from mxrec.checkpoint.storage.folder import Folder, is_there, names_in
 from mxrec.checkpoint.storage.manifest import Save
 
 _LOG = logging.getLogger("mxrec")
+
+_CLAIM = re.compile(r"mxrec-[0-9]+/[0-9a-f]{16}\.pending")
 
 
 def pending_path(folder: Folder, save: Save) -> str:
@@ -24,13 +32,25 @@ def pending_path(folder: Folder, save: Save) -> str:
 
 def begin(folder: Folder, save: Save) -> None:
     """Makes room, and leaves the file by which other ranks can tell that they share the folder."""
-    tidy(folder)
-    os.makedirs(folder.step_folder(save.step), exist_ok=True)
+    if not paths.is_url(folder.path):
+        tidy(folder)
+        os.makedirs(folder.step_folder(save.step), exist_ok=True)
     files.write_file(pending_path(folder, save), b"")
+
+
+def require_writable(folder: Folder) -> None:
+    """Finds out at the start that a URL's bucket is missing or refuses writes."""
+    if paths.is_url(folder.path):
+        probe = os.path.join(folder.path, locks.FOLDER_LOCK)
+        remote.write(probe, b"")
+        remote.remove(probe)
 
 
 def write_whole(folder: Folder, save: Save, path: str, data: bytes) -> None:
     """Gives a file of this save its name in one move, once all before it is on the disk."""
+    if paths.is_url(path):
+        _write_claimed(folder, save, path, data)
+        return
     files.write_file(pending_path(folder, save), data)
     files.sync(folder.step_folder(save.step))
     files.sync(folder.path)
@@ -38,9 +58,25 @@ def write_whole(folder: Folder, save: Save, path: str, data: bytes) -> None:
     files.sync(os.path.dirname(path) or ".")
 
 
-def abandon(folder: Folder, loaded: int, step: int) -> None:
-    """If saving `step` after a load of `loaded` is a rollback, marks the steps that it leaves."""
-    abandoned = folder.abandoned_steps()
+def _write_claimed(folder: Folder, save: Save, url: str, data: bytes) -> None:
+    claim = pending_path(folder, save)
+    if is_there(claim):
+        remote.write(url, data)
+        if is_there(claim):
+            return
+        remote.remove(url)
+    raise RuntimeError(
+        f"{folder.describe(save.step)} was not saved: another job has saved into that folder "
+        "meanwhile, and a URL has no lock to take turns by; give each job a folder of its own"
+    )
+
+
+def abandon(folder: Folder, loaded: int, step: int, unrelated: AbstractSet[int]) -> None:
+    """If saving `step` after a load of `loaded` is a rollback, marks the steps that it leaves.
+
+    The `unrelated` steps count something else than these two do.
+    """
+    abandoned = folder.abandoned_steps() | unrelated
     above = [other for other in folder.steps() if other > loaded and other not in abandoned]
     if not above or not loaded < step <= above[-1] or above == [step]:
         return
@@ -64,7 +100,7 @@ def publish(folder: Folder, save: Save, encoded: bytes, names: AbstractSet[str])
                 _make_way(folder, folder.manifest(save.step), names, stack)
         write_whole(folder, save, path, encoded)
     if is_there(folder.abandoned_path(save.step)):
-        os.unlink(folder.abandoned_path(save.step))
+        paths.remove(folder.abandoned_path(save.step))
         files.sync(folder.path)
 
 
@@ -84,8 +120,11 @@ def _make_way(
     deltas = {other for other in later if old.save in folder.manifest(other).bases()}
     abandoned = deltas & folder.abandoned_steps()
     if abandoned or not stack.enter_context(locks.unread(folder.manifest_path(step))):
-        with contextlib.suppress(OSError):  # Without hard links, a reader starts again.
-            os.link(folder.manifest_path(step), kept)
+        if paths.is_url(kept):
+            paths.copy(folder.manifest_path(step), kept)
+        else:
+            with contextlib.suppress(OSError):  # Without hard links, a reader starts again.
+                os.link(folder.manifest_path(step), kept)
     for other in sorted(deltas - abandoned):
         _LOG.warning(
             "saving %s again breaks the delta of step %d, and those that follow it",
@@ -96,7 +135,7 @@ def _make_way(
 def withdraw_old_steps(folder: Folder, max_to_keep: int, saved: int) -> None:
     """Turns old steps into leftovers, but never the one just `saved` nor a link of a kept one."""
     folder = Folder(folder.path)  # Its manifests may have changed.
-    with or_warn(f"remove old steps from {folder.path}"):
+    with or_warn(f"remove old steps from {folder.path}"), remote.surveyed(folder.path):
         steps = folder.by_age()
         old = {folder.manifest_path(step) for step in steps[:-max_to_keep] if step != saved}
         _withdraw(folder, [(step, folder.manifest_path(step)) for step in steps], old)
@@ -105,13 +144,13 @@ def withdraw_old_steps(folder: Folder, max_to_keep: int, saved: int) -> None:
 def withdraw_unpaired(folder: Folder, with_their_steps: bool) -> None:
     """Withdraws the second manifests that none of TensorFlow's checkpoints points to any more."""
     folder = Folder(folder.path)
-    with or_warn(f"remove old tables from {folder.path}"):
+    with or_warn(f"remove old tables from {folder.path}"), remote.surveyed(folder.path):
         paired = set()
         for pointer, (prefix, checksum) in prefixes.pointers(folder).items():
             if prefixes.index_checksum(prefix) == checksum:
                 paired.add(prefixes.read_pointer(pointer))
             else:
-                os.unlink(pointer)
+                paths.remove(pointer)
         kept = [
             Save(step, token)
             for step in folder.begun_steps()
@@ -142,7 +181,7 @@ def _withdraw(folder: Folder, manifests: Sequence[tuple[int, str]], old: Abstrac
         if path in old and step in own and stored.save not in needed:
             with locks.unread(path) as unread:
                 if unread:
-                    os.unlink(path)
+                    paths.remove(path)
                     files.sync(folder.step_folder(step))
                     continue
         needed.update(stored.bases())
@@ -152,12 +191,23 @@ def tidy(folder: Folder) -> None:
     """Removes leftovers. A failure costs only space, so it is only logged."""
     folder = Folder(folder.path)
     with or_warn(f"list {folder.path}"):
-        for step in _own_steps(folder):
-            with or_warn(f"remove leftovers from {folder.step_folder(step)}"):
-                _remove_leftovers(folder, step)
-        for step in folder.abandoned_steps():
-            if not folder.is_complete(step):
-                os.unlink(folder.abandoned_path(step))
+        if paths.is_url(folder.path):
+            found = remote.files_under(folder.path, "mxrec-")
+            remote.remove(*(f"{folder.path}/{name}" for name in found if _CLAIM.fullmatch(name)))
+        with remote.surveyed(folder.path):
+            for step in _own_steps(folder):
+                with or_warn(f"remove leftovers from {folder.step_folder(step)}"):
+                    _remove_leftovers(folder, step)
+            for step in folder.abandoned_steps():
+                if not folder.is_complete(step):
+                    paths.remove(folder.abandoned_path(step))
+
+
+def give_up(folder: Folder, save: Save) -> None:
+    """Removes what a failed save has sent to a URL, and leaves the claims of others alone."""
+    with or_warn(f"remove leftovers from {folder.step_folder(save.step)}"):
+        remote.remove(pending_path(folder, save))
+        _remove_leftovers(Folder(folder.path), save.step)
 
 
 @contextlib.contextmanager
@@ -170,8 +220,8 @@ def or_warn(action: str) -> Iterator[None]:
 
 def _own_steps(folder: Folder) -> list[int]:
     """A link to a step that lies elsewhere is the user's own."""
-    paths = {step: folder.step_folder(step) for step in folder.begun_steps()}
-    return [s for s, path in paths.items() if os.path.isdir(path) and not os.path.islink(path)]
+    found = {step: folder.step_folder(step) for step in folder.begun_steps()}
+    return [s for s, path in found.items() if paths.is_folder(path) and not os.path.islink(path)]
 
 
 def _kept_tokens(names: Sequence[str]) -> set[str]:
@@ -181,7 +231,7 @@ def _kept_tokens(names: Sequence[str]) -> set[str]:
 def _remove_leftovers(folder: Folder, step: int) -> None:
     """Removes what saves wrote and none of the step's manifests refers to."""
     path = folder.step_folder(step)
-    names = os.listdir(path)
+    names = names_in(path)
     matches = [match for match in map(manifest.SAVED_FILE.fullmatch, names) if match]
     tokens = _kept_tokens(names)
     if folder.is_complete(step):
@@ -190,10 +240,13 @@ def _remove_leftovers(folder: Folder, step: int) -> None:
             tokens.add(manifest.token_of(folder.manifest_path(step), step, found))
         except ValueError:
             return  # It may be of a newer format, or worth repairing.
-    leftovers = [m[0] for m in matches if m[1] not in tokens or m[0].endswith(".pending")]
+    pending = [match for match in matches if match[0].endswith(".pending")]
+    if paths.is_url(path):
+        tokens.update(claim[1] for claim in pending)
+        pending = []
+    leftovers = [m[0] for m in matches if m[1] not in tokens or m in pending]
     if leftovers:
         files.sync(path)
-    for name in leftovers:
-        os.unlink(os.path.join(path, name))
-    if not os.listdir(path):
-        os.rmdir(path)
+    paths.remove(*(os.path.join(path, name) for name in leftovers))
+    if not names_in(path):
+        (remote.remove_empty_folder if paths.is_url(path) else os.rmdir)(path)
