@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any, Mapping
 
 import keras
@@ -11,6 +10,7 @@ import tensorflow as tf
 from mxrec import lifecycle
 from mxrec.keras import callers, config, tfra
 from mxrec.keras.holder import EXPORT_ADVICE, TableHolder
+from mxrec.keras.inputs import first_inputs
 from mxrec.lookup.pooled import COMBINERS
 from mxrec.lookup.reader import Reader, check_id, is_substituted
 from mxrec.optimizers.base import SparseOptimizer
@@ -22,9 +22,6 @@ from mxrec.table.table import StaticEmbTable, inner_of
 
 CONFIG_VERSION = 1
 _DEFAULT_SIZE = 2**20
-
-# What each model was first called with, which Keras itself records without the dtypes.
-first_inputs: weakref.WeakKeyDictionary[keras.Model, Any] = weakref.WeakKeyDictionary()
 
 
 class TableLayer(keras.layers.Layer):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from mxrec.keras.base import first_inputs
+from mxrec.keras.inputs import first_inputs
+from mxrec.keras.versions import declared_input, keras, spec_of
 from mxrec.lookup.reader import Read, substituting
 from mxrec.runtime import checks
 from mxrec.runtime.scopes import HOST
@@ -41,7 +41,7 @@ def export_saved_model(model: keras.Model, export_dir: Any, input_signature: Any
 class _KerasModel(Servable):
     def __init__(self, model: Any, specs: Any) -> None:
         if not isinstance(model, keras.Model):
-            raise checks.refuse("model", "a Keras 3 model", model)
+            raise checks.refuse("model", "a Keras model", model)
         specs = _default_specs(model) if specs is None else specs
         if not all(isinstance(spec, _SPECS) for spec in tf.nest.flatten(specs)):
             raise checks.refuse("input_signature", "the model's input as tf.TensorSpecs", specs)
@@ -61,11 +61,7 @@ class _KerasModel(Servable):
         self._root = tf.Module()
         self._root.serve = tf.function(lambda inputs: serve(inputs), [specs], autograph=False)
         self._root.weights = list(serve.variables)
-        self._root.vocabularies = [
-            item
-            for item in tf.train.TrackableView(model).descendants()
-            if isinstance(item, tf.saved_model.experimental.TrackableResource)
-        ]
+        self._root.vocabularies = _resources(model, serve.captured_inputs)
 
     def _read(self, read: Read) -> tf.Tensor:
         if read.table not in self._frozen:
@@ -100,17 +96,35 @@ def _inlining_functions() -> Iterator[None]:
         tf.config.run_functions_eagerly(before)
 
 
-def _declared_input(model: keras.Model) -> Any:
-    """The `keras.Input`s of a functional or sequential model, or else None."""
-    if isinstance(model, keras.Sequential):
-        return model.inputs[0] if hasattr(model, "inputs") else None
-    return model.input if isinstance(model, keras.Function) else None
+def _resources(model: keras.Model, captured: Sequence[tf.Tensor]) -> list[Any]:
+    """The model's lookup tables and the like that a trace reads.
+
+    Keras 3 hides its dicts and lists from TensorFlow's own tracking, so this follows attributes.
+    """
+    handles, found = {id(handle) for handle in captured}, []
+    seen, pending = {}, [model]
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen[id(item)] = item
+        if isinstance(item, Mapping):
+            pending += item.values()
+        elif isinstance(item, (list, tuple, set)):
+            pending += item
+        elif isinstance(item, tf.__internal__.tracking.Trackable):
+            pending += getattr(item, "__dict__", {}).values()
+        is_resource = isinstance(item, tf.saved_model.experimental.TrackableResource)
+        if is_resource and id(item.resource_handle) in handles:
+            found.append(item)
+    return found
 
 
 def _default_specs(model: keras.Model) -> Any:
-    given = _declared_input(model)
-    if given is None:
-        given = first_inputs.get(model)
+    declared = declared_input(model)
+    given = (
+        first_inputs.get(model) if declared is None else tf.nest.map_structure(spec_of, declared)
+    )
     if given is None:
         raise ValueError(
             f'the inputs of the model "{model.name}" are not known; call it once, or pass '
@@ -120,19 +134,14 @@ def _default_specs(model: keras.Model) -> Any:
 
 
 def _of_any_batch(like: Any) -> Any:
-    """The spec for a `keras.Input`, or for another spec."""
     shape = [None, *like.shape[1:]] if len(like.shape) else []
     if isinstance(like, tf.RaggedTensorSpec):
         ragged = like.ragged_rank
         shape[1 : ragged + 1] = [None] * ragged
         return tf.RaggedTensorSpec(shape, like.dtype, ragged, like.row_splits_dtype)
-    if getattr(like, "ragged", False):
-        ragged = max([1, *(axis for axis, length in enumerate(shape) if length is None)])
-        return tf.RaggedTensorSpec(shape, like.dtype, ragged)
     if isinstance(like, tf.SparseTensorSpec):
         return tf.SparseTensorSpec([None] * len(shape), like.dtype)
-    kind = tf.SparseTensorSpec if getattr(like, "sparse", False) else tf.TensorSpec
-    return kind(shape, like.dtype)
+    return tf.TensorSpec(shape, like.dtype)
 
 
 def _names(structure: Any, stem: str) -> list[str]:
@@ -145,7 +154,7 @@ def _names(structure: Any, stem: str) -> list[str]:
 
 def _input_names(model: keras.Model, specs: Any) -> list[str]:
     flat, names = tf.nest.flatten(specs), _names(specs, "input")
-    declared = _declared_input(model)
+    declared = declared_input(model)
     if not isinstance(specs, Mapping) and declared is not None:
         names = [tensor.name for tensor in tf.nest.flatten(declared)]
     if len(names) != len(flat):

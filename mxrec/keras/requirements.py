@@ -2,37 +2,42 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
+from typing import Any, NoReturn
 
 import tensorflow as tf
 
-_OLDEST_TENSORFLOW = (2, 16)
-_OLDEST_KERAS = (3, 10)
+_OLDEST_TENSORFLOW = (2, 6)
+_FIRST_WITH_KERAS_3 = (2, 16)
+_OLDEST_KERAS_3 = (3, 10)
 
 
-def check() -> None:
-    """Raises `ImportError` unless Keras 3 runs on TensorFlow here."""
-    fault = _fault()
-    if fault:
-        raise ImportError(
-            "mxrec.keras needs Keras 3 (3.10 or later) on TensorFlow 2.16 or later, but "
-            f"{fault}. Without that, use mxrec.get_embedding_table in a session's graph"
-        )
-
-
-def _fault() -> str | None:
+def chosen_keras() -> Any:
+    """The module that `tf.keras` stands for. Raises `ImportError` if the layers cannot use it."""
     if _release(tf.__version__) < _OLDEST_TENSORFLOW:
-        return f"this is TensorFlow {tf.__version__}"
+        _refuse(f"this is TensorFlow {tf.__version__}")
+    if _release(tf.__version__) < _FIRST_WITH_KERAS_3:
+        return tf.keras
     if os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True"):
-        return "TF_USE_LEGACY_KERAS selects Keras 2"
-    import keras
-
-    if _release(keras.__version__) < _OLDEST_KERAS:
-        return f"this is Keras {keras.__version__}"
+        try:
+            return importlib.import_module("tf_keras")
+        except ImportError:
+            _refuse("TF_USE_LEGACY_KERAS selects Keras 2, and tf_keras cannot be imported")
+    keras = importlib.import_module("keras")
+    if _release(keras.__version__) < _OLDEST_KERAS_3:
+        _refuse(f"this is Keras {keras.__version__}")
     if keras.backend.backend() != "tensorflow":
-        return f'the back end of Keras is "{keras.backend.backend()}"'
-    return None
+        _refuse(f'the back end of Keras is "{keras.backend.backend()}"')
+    return keras
+
+
+def _refuse(fault: str) -> NoReturn:
+    raise ImportError(
+        "mxrec.keras needs Keras 3 (3.10 or later) or Keras 2 on TensorFlow 2.6 or later, but "
+        f"{fault}. Without that, use mxrec.get_embedding_table in a session's graph"
+    )
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -128,3 +128,23 @@ def test_the_stock_exports_point_here(tmp_path, trainable):
         model.export(tmp_path / "a", verbose=False)
     with pytest.raises(RuntimeError, match="mxrec.keras.export_saved_model"):
         tf.saved_model.save(model, tmp_path / "b")
+
+
+class Vocabularies(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.words = {"a": keras.layers.StringLookup(vocabulary=["x", "y"])}
+        pairs = tf.lookup.KeyValueTensorInitializer(["y"], np.int64([2]))
+        self.tables = [{"b": tf.lookup.StaticVocabularyTable(pairs, 1)}]
+        self.layer = layers.Embedding(1, 8, weights=[[0.0], [10.0], [20.0]])
+
+    def call(self, words):
+        return self.layer(self.words["a"](words)) + self.layer(self.tables[0]["b"].lookup(words))
+
+
+def test_an_export_finds_the_vocabularies_in_dicts_and_lists(tmp_path):
+    model, words = Vocabularies(), tf.constant(["x", "y", "z"])
+    model(words)
+    export_saved_model(model, tmp_path)
+    loaded = tf.saved_model.load(str(tmp_path))
+    assert_close(loaded.serve(words), [[20], [40], [10]])

@@ -1,16 +1,15 @@
-"""Where there is no Keras 3, the layers say so."""
+"""Where there is no Keras to use, the layers say so."""
 
 import importlib
 import sys
 
 import pytest
+import tensorflow as tf
 
-from tests.environment import HAS_KERAS_3
 
-
-def test_without_keras_3_the_import_says_what_it_needs(monkeypatch):
-    monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
-    monkeypatch.delitem(sys.modules, "mxrec.keras", raising=False)
-    cause = "selects Keras 2" if HAS_KERAS_3 else r"this is TensorFlow \d"
-    with pytest.raises(ImportError, match=f"needs Keras 3.*{cause}"):
+def test_without_a_keras_the_import_says_what_it_needs(monkeypatch):
+    monkeypatch.setattr(tf, "__version__", "1.15.0")
+    for module in ("mxrec.keras", "mxrec.keras.versions"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    with pytest.raises(ImportError, match="needs Keras 3.*or Keras 2.*this is TensorFlow 1.15"):
         importlib.import_module("mxrec.keras")
