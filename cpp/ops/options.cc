@@ -44,6 +44,11 @@ class NamedValues {
     return std::get<T>(taken.mapped());
   }
 
+  template <class T>
+  T Take(const std::string& name, T otherwise) {
+    return values_.count(name) == 0 ? otherwise : Take<T>(name);
+  }
+
   void RequireAllTaken() const {
     if (!values_.empty())
       Fail(Code::kInvalidArgument, "there is no table option ", values_.begin()->first);
@@ -61,6 +66,16 @@ Distribution FindDistribution(const std::string& name) {
   return Distribution::kBlock;
 }
 
+std::string FromHex(const std::string& digits) {
+  Require(digits.size() % 2 == 0 && digits.find_first_not_of("0123456789abcdef") == digits.npos,
+          "a table's folder must be given in hexadecimal");
+  std::string bytes;
+  for (size_t at = 0; at < digits.size(); at += 2) {
+    bytes += static_cast<char>(std::stoi(digits.substr(at, 2), nullptr, 16));
+  }
+  return bytes;
+}
+
 }  // namespace
 
 CreateInputs ReadCreateInputs(Context& context) {
@@ -70,6 +85,12 @@ CreateInputs ReadCreateInputs(Context& context) {
     field = named.Take<std::conditional_t<std::is_same_v<decltype(field), float&>, float, int64_t>>(
         name);
   });
+  options.ForEachOptionalNumber(
+      [&](const char* name, auto& field, auto...) { field = named.Take<int64_t>(name, field); });
+  options.storage.folder = FromHex(named.Take<std::string>("folder", ""));
+  const std::string dtype = named.Take<std::string>("storage_dtype", "float32");
+  Require(dtype == "float32" || dtype == "bfloat16", "there is no storage_dtype ", dtype);
+  options.storage.bfloat16 = dtype == "bfloat16";
   options.name = named.Take<std::string>("name");
   options.index.on_full = FindPolicy(named.Take<std::string>("on_full"));
 
@@ -82,6 +103,9 @@ CreateInputs ReadCreateInputs(Context& context) {
 
   const std::string store = named.Take<std::string>("store");
   Require(store == "host" || store == "device", "there is no row store ", store);
+  Require(store == "host" || !options.storage.bfloat16, "rows on a device are float32");
+  Require(store == "host" || options.storage.host_capacity + options.storage.disk_capacity == 0,
+          "rows on a device have no lower tiers");
   named.RequireAllTaken();
   return {std::move(options), store == "device"};
 }

@@ -12,7 +12,8 @@ struct CreateInputs {
 };
 
 // The first input has a line for each option. `name=word` gives a word; `name:int` and `name:float`
-// take the next number of the second and of the third input. Throws unless each option comes once.
+// take the next number of the second and of the third input. Throws if an option comes twice, or
+// one that has no default is missing.
 CreateInputs ReadCreateInputs(Context& context);
 
 }  // namespace mxrec

@@ -164,6 +164,7 @@ void Bind(py::module_& module) {
       .def("incremental", &Snapshot::incremental)
       .def("progress", Progress)
       .def("size", &Snapshot::size)
+      .def("exact_state", &Snapshot::exact_state)
       .def("row_count", &Snapshot::row_count)
       .def("waiting_count", &Snapshot::waiting_count)
       .def("removed_counts",

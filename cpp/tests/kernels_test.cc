@@ -9,6 +9,7 @@
 #include <random>
 
 #include "core/base/hash.h"
+#include "core/storage/row_format.h"
 
 namespace mxrec {
 namespace {
@@ -101,6 +102,54 @@ TEST_CASE("every rule, at every level, skips just the rows whose step is not fin
       }
     }
   }
+}
+
+TEST_CASE("a bfloat16 step is the float32 step, rounded up or down, and the same at every level") {
+  const std::vector<int32_t> slots = {1, -1, 0};
+  const uint64_t keys[] = {Mix(1), 0, Mix(2)};
+  for (const int64_t dim : {1, 29, 64}) {
+    std::map<std::string, std::vector<char>> results;
+    for (const std::string& level : SimdLevels()) {
+      UseSimdLevel(level);
+      for (const RuleKernel& rule : ActiveKernels().rules) {
+        CAPTURE(std::string(rule.name));
+        const float hyper[] = {
+            0.1f, rule.name == std::string("ftrl") ? -0.5f : 0.9f, 0.5f, 0.01f, 0.02f, 0.03f};
+        const Packing values = {2 * dim, 0}, state = {rule.vectors * dim, rule.scalars};
+        const std::vector<float> gradients = Numbers(3 * dim, 1);
+        std::vector<float> wide(2 * (dim + state.size()), 0.5f), rounded = wide;
+        std::vector<char> narrow(values.bytes() + 2 * state.bytes());
+        char* const narrow_state = narrow.data() + values.bytes();
+        values.Pack(wide.data(), narrow.data());
+        for (int row = 0; row < 2; ++row)
+          state.Pack(wide.data(), narrow_state + row * state.bytes());
+
+        rule.update({slots, gradients.data(), wide.data(), wide.data() + 2 * dim, dim, hyper, 1});
+        rule.update_bfloat16(
+            {slots, gradients.data(), narrow.data(), narrow_state, dim, hyper, 1, keys});
+        ActiveKernels().gather({narrow.data(), nullptr, dim, true}, std::vector<int32_t>{0, 1},
+                               rounded.data(), false);
+        for (int row = 0; row < 2; ++row) {
+          state.Unpack(narrow_state + row * state.bytes(),
+                       rounded.data() + 2 * dim + row * state.size());
+        }
+        int wrong = 0;
+        for (size_t i = 0; i < wide.size(); ++i) {
+          wrong += !(std::fabs(rounded[i] - wide[i]) <= std::fabs(wide[i]) / 128);
+        }
+        CHECK_EQ(wrong, 0);
+        CHECK(narrow == results.emplace(rule.name, narrow).first->second);
+      }
+    }
+  }
+}
+
+TEST_CASE("the nearest bfloat16 is even on a tie, and neither makes nor loses what is not finite") {
+  CHECK_EQ(ToFloat(Nearest(1 + 0x1p-8f)), 1);
+  CHECK_EQ(ToFloat(Nearest(1 + 0x3p-8f)), 1 + 0x1p-6f);
+  CHECK_EQ(ToFloat(Nearest(-3.4e38f)), -0x1.fep127f);
+  CHECK(std::isinf(ToFloat(Nearest(INFINITY))));
+  CHECK(std::isnan(ToFloat(Nearest(std::nanf("1")))));
 }
 
 TEST_CASE("normal first values are the normal quantiles of uniform ones") {

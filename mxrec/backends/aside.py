@@ -29,6 +29,7 @@ class SetAside(Snapshot):
         self.size, self.row_count = source.size, source.row_count
         self.waiting_count, self.removed_count = source.waiting_count, source.removed_count
         self.removed_waiting_count = source.removed_waiting_count
+        self.exact_state = source.exact_state
         self._source = source
         self._readers = {
             "rows": rows,

@@ -39,7 +39,9 @@ def create_inputs(spec: ShardSpec, store: str) -> tuple[str, np.ndarray, np.ndar
             value = getattr(owner, field.name)
             if field.type == "str":
                 lines.append(f"{field.name}={value}")
-            elif field.type == "int":
+            elif field.type == "bytes":
+                lines.append(f"{field.name}={value.hex()}")
+            elif field.type in ("int", "bool"):
                 lines.append(f"{field.name}:int")
                 integers.append(value % 2**64)
             elif field.type == "float":
@@ -107,15 +109,31 @@ class Accumulated(NamedTuple):
     due: tf.Tensor  # int64 []: 1 if the run was the last of its kind, and otherwise 0.
 
 
+def _check_for_device(spec: ShardSpec) -> None:
+    if spec.storage_dtype != "float32":
+        raise ValueError(
+            f"{spec.about}the device back end cannot store rows as {spec.storage_dtype}; leave "
+            'storage_dtype out, or set backend = "native"'
+        )
+    if spec.top_capacity < spec.capacity:
+        raise ValueError(
+            f"{spec.about}the device back end has no host_vocabulary_size or ssd_vocabulary_size; "
+            'add them to device_vocabulary_size, or set backend = "native"'
+        )
+
+
 class IndexedShard(Store):
     """A store whose ids are in a C++ index. Its init op runs the ops `after` first."""
 
     def __init__(
         self, spec: ShardSpec, holds_rows: bool, after: Sequence[tf.Operation] = ()
     ) -> None:
-        self.spec = dataclasses.replace(
-            spec, weights=None
-        )  # An eager table has no more use for them.
+        if holds_rows:
+            spec = dataclasses.replace(spec, host_capacity=0)  # The host is then the top tier.
+        else:
+            _check_for_device(spec)
+        # An eager table has no more use for its weights.
+        self.spec = dataclasses.replace(spec, weights=None)
         make_block = spec.first_values.block
         block = optional_input(None if make_block is None else make_block(), tf.float32)
         options, *numbers = create_inputs(spec, "host" if holds_rows else "device")

@@ -33,6 +33,7 @@ class IndexSnapshot(Snapshot):
         self.progress = Progress(*held.progress())
         self.incremental = held.incremental()
         self.size = held.size()
+        self.exact_state = held.exact_state()
         self.row_count = held.row_count()
         self.waiting_count = held.waiting_count()
         self.removed_count, self.removed_waiting_count = held.removed_counts()

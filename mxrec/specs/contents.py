@@ -53,6 +53,8 @@ class Snapshot(abc.ABC):
     waiting_count: int
     removed_count: int
     removed_waiting_count: int
+    # If rows are kept as bfloat16, how many numbers at the end of the state are float32 even so.
+    exact_state: int | None = None
 
     @abc.abstractmethod
     def rows(self, chunk_rows: int) -> Iterator[Chunk]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import os
 import re
 from typing import Any, Callable
 
@@ -12,6 +13,7 @@ import numpy as np
 from mxrec.runtime import checks
 
 MOST_DIM = 512
+MOST_ROWS = 10**9
 STATS = (
     "size",
     "capacity",
@@ -23,8 +25,11 @@ STATS = (
     "overflowed",
     "evicted",
     "nonfinite",
+    "host_hits",
+    "ssd_hits",
 )
 ON_FULL = ("default", "lru", "lfu", "error")  # Each is in cpp/core/index/policies.h.
+STORAGE_DTYPES = ("float32", "bfloat16")
 _FEWEST_WAITING_IDS = 65_536
 
 
@@ -54,8 +59,8 @@ class FirstValues:
 class ShardSpec:
     """One rank's share of a table: number `shard` of `shards`. All values are checked.
 
-    Its `int`, `float` and `str` fields, and those of `first_values`, reach the core by their names:
-    see cpp/core/table/options.h.
+    Its plain fields, and those of `first_values`, reach the core by their names: see
+    cpp/core/table/options.h. `capacity` includes the rows of the lower tiers.
     """
 
     name: str
@@ -71,6 +76,16 @@ class ShardSpec:
     shards: int = 1
     # The ids and rows that a new shard gets from its init op.
     weights: tuple[np.ndarray, np.ndarray] | None = dataclasses.field(default=None, compare=False)
+    host_capacity: int = 0
+    disk_capacity: int = 0
+    folder: bytes = b""
+    storage_dtype: str = "float32"
+    rounding_seed: int = 0
+    preallocate: bool = True
+
+    @property
+    def top_capacity(self) -> int:
+        return self.capacity - self.host_capacity - self.disk_capacity
 
     @property
     def about(self) -> str:
@@ -103,10 +118,39 @@ class TableSpec:
     trainable: bool = True
     admission_capacity: int | None = None
     weights: Any = None  # A `table.weights.Weights`.
+    host_vocabulary_size: int = 0
+    ssd_vocabulary_size: int = 0
+    ssd_data_path: str | None = None
+    storage_dtype: str = "float32"
+    preallocate: bool = True
 
-    def shard(self, rank: int, ranks: int, first_values: FirstValues) -> ShardSpec:
+    def __post_init__(self) -> None:
+        about = checks.about(self.name)
+        if self.capacity > MOST_ROWS:
+            sizes = "device_vocabulary_size, host_vocabulary_size and ssd_vocabulary_size"
+            raise checks.refuse(f"{about}the sum of {sizes}", f"at most {MOST_ROWS}", self.capacity)
+        if self.ssd_vocabulary_size and self.ssd_data_path is None:
+            raise ValueError(
+                f"{about}ssd_vocabulary_size needs a place; set ssd_data_path to a folder on a "
+                "local disk"
+            )
+
+    @property
+    def capacity(self) -> int:
+        """The most rows over all ranks and tiers."""
+        return self.device_vocabulary_size + self.host_vocabulary_size + self.ssd_vocabulary_size
+
+    def shard(self, rank: int, ranks: int, first_values: FirstValues, seed: int = 0) -> ShardSpec:
         shard, shards = (rank, ranks) if self.distribution_strategy == "MP" else (0, 1)
-        capacity = -(-self.device_vocabulary_size // shards)
+        # Sums are rounded, not each size, so that a shard holds as many rows as a flat table's.
+        on_top, in_memory, capacity = (
+            -(-size // shards)
+            for size in (
+                self.device_vocabulary_size,
+                self.capacity - self.ssd_vocabulary_size,
+                self.capacity,
+            )
+        )
         if self.admission_capacity is None:
             admission_capacity = max(capacity, _FEWEST_WAITING_IDS)
         else:
@@ -126,6 +170,12 @@ class TableSpec:
             weights=None
             if self.weights is None
             else self.weights.owned_by(shard, shards, capacity),
+            host_capacity=in_memory - on_top,
+            disk_capacity=capacity - in_memory,
+            folder=os.fsencode(os.path.abspath(self.ssd_data_path)) if self.ssd_data_path else b"",
+            storage_dtype=self.storage_dtype,
+            rounding_seed=seed,
+            preallocate=self.preallocate,
         )
 
 
@@ -145,10 +195,22 @@ def _strategy(what: str, value: Any) -> str:
     return checks.choice(what, plain, [strategy.value for strategy in EmbDistributionStrategy])
 
 
+def _folder(what: str, value: Any) -> str:
+    if isinstance(value, (list, tuple)) and len(value) == 1:  # Rec SDK v1 takes a list.
+        (value,) = value
+    if isinstance(value, (list, tuple)) or "://" in checks.path(what, value):
+        raise checks.refuse(what, "one folder on a local disk", value)
+    return checks.path(what, value)
+
+
+def _storage_dtype(what: str, value: Any) -> str:
+    return checks.choice(what, getattr(value, "name", value), STORAGE_DTYPES)  # Or a tf.DType.
+
+
 # `table.arguments` checks the rest, which takes TensorFlow.
 PLAIN_CHECKS: dict[str, _Check] = {
     "dimension": _integer(1, MOST_DIM),
-    "device_vocabulary_size": _integer(1, 10**9),
+    "device_vocabulary_size": _integer(1, MOST_ROWS),
     "distribution_strategy": _strategy,
     "min_used_times": _optional(_integer(0, 2**31 - 1)),
     "max_cold_secs": _optional(_integer(0, 2**64 - 1)),
@@ -157,6 +219,11 @@ PLAIN_CHECKS: dict[str, _Check] = {
     "max_norm": _optional(lambda what, value: checks.number(what, value, 0, open_low=True)),
     "trainable": checks.boolean,
     "admission_capacity": _optional(_integer(1, 2**31 - 1)),
+    "host_vocabulary_size": _integer(0, MOST_ROWS),
+    "ssd_vocabulary_size": _integer(0, MOST_ROWS),
+    "ssd_data_path": _optional(_folder),
+    "storage_dtype": _storage_dtype,
+    "preallocate": checks.boolean,
 }
 CONFIGURABLE = tuple(
     field.name for field in dataclasses.fields(TableSpec) if field.name not in ("name", "weights")

@@ -57,8 +57,8 @@ def make_spec(name: str, arguments: Mapping[str, Any]) -> TableSpec:
 
 def shard_spec(spec: TableSpec, rank: int, ranks: int, seed: int) -> ShardSpec:
     what = f"{checks.about(spec.name)}initializer"
-    shape = spec.device_vocabulary_size, spec.dimension
-    return spec.shard(rank, ranks, first_values.describe(what, spec.initializer, shape, seed))
+    shape = spec.capacity, spec.dimension
+    return spec.shard(rank, ranks, first_values.describe(what, spec.initializer, shape, seed), seed)
 
 
 def differences(one: TableSpec, other: TableSpec) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import os
 from typing import Any, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -50,6 +51,11 @@ def get_embedding_table(
     trainable: bool = _UNSET,
     admission_capacity: int | None = _UNSET,
     weights: Any = _UNSET,
+    host_vocabulary_size: int = _UNSET,
+    ssd_vocabulary_size: int = _UNSET,
+    ssd_data_path: str | os.PathLike[str] | None = _UNSET,
+    storage_dtype: str = _UNSET,
+    preallocate: bool = _UNSET,
 ) -> StaticEmbTable:
     """Makes a table, or gives the one of this name that the graph already has.
 
@@ -59,7 +65,8 @@ def get_embedding_table(
     Args:
       name: 1 to 128 characters of `0-9 A-Z a-z _ . -`.
       dimension: the width of a row, 1 to 512.
-      device_vocabulary_size: the most rows over all ranks, 1 to 10^9.
+      device_vocabulary_size: the most rows over all ranks, 1 to 10^9, besides those of the next
+        two tiers. With those, the rows of the steps in flight must fit this size.
       initializer: a TensorFlow or Keras initializer, a callable `(shape, dtype)`, a number or a
         `[dimension]` array. Default: the standard normal.
       key_dtype: `tf.int64`.
@@ -76,6 +83,31 @@ def get_embedding_table(
         at least 65,536.
       weights: rows that the table has from init, as `(ids, rows)` or as a matrix whose row `i` is
         id `i`'s. Default: none.
+      host_vocabulary_size: further rows in the host's memory, behind the device's. On the native
+        back end they simply add to `device_vocabulary_size`. Default: 0.
+      ssd_vocabulary_size: further rows in a scratch file. Default: 0.
+      ssd_data_path: the folder for that file, on a local disk. It is created if need be.
+      storage_dtype: `"float32"` (default) or, on the native back end, `"bfloat16"`, which halves
+        the bytes of rows and optimizer state. Lookups and arithmetic stay float32.
+      preallocate: if false, the host's memory is taken as rows come, not at init. Default: true.
+
+    Returns:
+      The table. In a session's graph, it is ready once `get_init_hashtable_op()` has run.
+
+    Raises:
+      ValueError: an argument is missing or out of range, or the back end cannot honour it.
+      RuntimeError: `mxrec.init` has not been called.
+
+    Example:
+      >>> with tf.Graph().as_default(), tf.Session() as sess:
+      ...     table = mxrec.get_embedding_table(
+      ...         "item", 2, 100, initializer=0.5, ssd_vocabulary_size=900, ssd_data_path="scratch"
+      ...     )
+      ...     _ = sess.run(mxrec.get_init_hashtable_op())
+      ...     rows = sess.run(mxrec.embedding_lookup(table, [7]))
+      ...     capacity = sess.run(table.stats()["capacity"])
+      >>> rows.tolist(), int(capacity)
+      ([[0.5, 0.5]], 1000)
     """
     # A copy, because a debugger that reads this frame adds to what `locals()` has given.
     passed = dict(locals())

@@ -81,11 +81,11 @@ class StaticEmbTable:
         if graph is None:  # The table has its weights by now, and is to hold the only copy.
             spec = dataclasses.replace(spec, weights=None)
         self._inner = InnerTable(spec, backend, store, graph)
-        self._capacity = shard.capacity
+        self._top_capacity = shard.top_capacity
         self._table_id = table_id
 
     def __repr__(self) -> str:
-        return f'<StaticEmbTable "{self.name}": {self.dev_vocab_size} rows of {self.dim}>'
+        return f'<StaticEmbTable "{self.name}": {self._inner.spec.capacity} rows of {self.dim}>'
 
     @property
     def name(self) -> str:
@@ -97,13 +97,13 @@ class StaticEmbTable:
 
     @property
     def dev_vocab_size(self) -> int:
-        """The most rows over all ranks."""
+        """The most rows over all ranks, those of the lower tiers aside."""
         return self._inner.spec.device_vocabulary_size
 
     @property
     def slice_dev_vocab_size(self) -> int:
-        """The most rows on this rank."""
-        return self._capacity
+        """This rank's share of `dev_vocab_size`."""
+        return self._top_capacity
 
     @property
     def initializer(self) -> Any:

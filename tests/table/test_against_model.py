@@ -20,6 +20,7 @@ from tests.driver import INT64_MAX, INT64_MIN, Driver, assert_close, eighths
 from tests.environment import IS_NEWEST, oldest_and_newest
 
 SIZE = 7
+LONGEST_BATCH = 11
 KEPT = 3
 MOMENTS = 25  # The places in a save or a load at which Ctrl-C may come.
 PADDING = 3
@@ -72,9 +73,12 @@ def with_ctrl_c(work, moment=None):
 
 
 class TableMachine(stateful.RuleBasedStateMachine):
-    """A job on one table. `first` has the first value of each id that it may meet."""
+    """A job on one table. `first` has the first value of each id that it may meet.
 
-    def __init__(self, dim, size, rule, first, arguments):
+    With `tiers`, which are table arguments, its top tier holds one batch and no more.
+    """
+
+    def __init__(self, dim, size, rule, first, arguments, tiers=None):
         super().__init__()
         make_optimizer, model_rule = RULES[rule]
         optimizer = make_optimizer()
@@ -93,7 +97,9 @@ class TableMachine(stateful.RuleBasedStateMachine):
         self.events = collections.Counter()
         self.regrets = []
         self.sess = tf.Session(graph=tf.Graph())
-        self.driver = Driver(self.sess, dim, size, optimizer, **arguments)
+        top = size if tiers is None else LONGEST_BATCH
+        self.longest = max(LONGEST_BATCH, top // 2)
+        self.driver = Driver(self.sess, dim, top, optimizer, **arguments, **tiers or {})
         with self.sess.graph.as_default():
             self.saver = mxrec.EmbeddingTableSaver([self.driver.table], max_to_keep=KEPT)
 
@@ -104,8 +110,7 @@ class TableMachine(stateful.RuleBasedStateMachine):
     def batch(self, seed):
         """From a seed, as drawn lists are too short and alike to fill a table often."""
         random = np.random.RandomState(seed)
-        longest = max(11, self.size // 2)
-        places = random.random_sample((seed + 5) % longest) ** 1.5 * len(self.ids)
+        places = random.random_sample((seed + 5) % self.longest) ** 1.5 * len(self.ids)
         return [self.ids[int(place)] for place in places]
 
     @stateful.initialize(wrong=st.booleans())
@@ -300,6 +305,23 @@ def test_random_operations_agree_with_the_model(runtime, dim, rule, on_full, min
     stateful.run_state_machine_as_test(
         lambda: TableMachine(dim, SIZE, rule, first, arguments),
         settings=settings(max_examples=3 if IS_NEWEST else 1, stateful_step_count=60),
+    )
+
+
+@pytest.mark.parametrize(
+    "dim, rule, on_full, min_used_times",
+    [(3, "adamw-row", "lru", 2), (20, "accumulating", "error", None)],
+)
+def test_random_operations_on_tiers_agree_with_the_model(
+    start, tmp_path, dim, rule, on_full, min_used_times
+):
+    start(backend="native")
+    first = first_values([*IDS, *range(100, 130)], dim)
+    arguments = {"on_full": on_full, "min_used_times": min_used_times, "max_cold_secs": 6}
+    tiers = {"ssd_vocabulary_size": 19, "ssd_data_path": tmp_path, "preallocate": False}
+    stateful.run_state_machine_as_test(
+        lambda: TableMachine(dim, LONGEST_BATCH + 19, rule, first, arguments, tiers),
+        settings=settings(max_examples=2 if IS_NEWEST else 1, stateful_step_count=60),
     )
 
 

@@ -9,7 +9,7 @@ from tests import model
 from tests.driver import INT64_MAX, INT64_MIN, Driver, assert_close, eighths, run_fails
 from tests.environment import needs_eager
 
-STATS = {"size", "capacity", "bytes", *model.COUNTERS}
+STATS = {"size", "capacity", "bytes", "host_hits", "ssd_hits", *model.COUNTERS}
 
 
 def test_a_new_table_is_empty(sess):
@@ -21,7 +21,7 @@ def test_a_new_table_is_empty(sess):
     assert driver.size() == 0
     stats = driver.stats()
     assert stats.pop("bytes") >= 5 * 3 * 4
-    assert stats == dict(dict.fromkeys(model.COUNTERS, 0), size=0, capacity=5)
+    assert stats == dict(dict.fromkeys(STATS - {"bytes"}, 0), capacity=5)
 
 
 def test_every_int64_is_an_id(sess):

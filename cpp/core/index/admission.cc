@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "core/base/error.h"
 #include "core/base/threads.h"
 #include "core/index/index.h"
 
@@ -23,6 +24,13 @@ struct Index::Candidate {
   int32_t rank;  // Its place among the lookup's fresh ids, less its part's `first_rank`.
 };
 
+// A lookup's distinct ids, as far as they will need room.
+struct Index::Demand {
+  std::atomic<int64_t> unpinned_rows{0};
+  std::atomic<int64_t> deserving{0};  // Of a row that they lack.
+  std::atomic<int64_t> newcomers{0};  // With neither a row nor a count.
+};
+
 // What the probes have found, by part.
 struct Index::Probed {
   explicit Probed(int64_t parts) : candidates(parts), newcomers(parts) {}
@@ -39,14 +47,14 @@ Turnover Index::Resolve(Groups& groups, const Moment& moment, const Ticket& tick
   const int64_t size = groups.batch_size();
 
   // Probing changes records, so a lookup that might be refused has to find that out beforehand.
-  const bool may_refuse = options_.on_full.refuses && size > rows_.room();
+  const bool may_refuse = !SurelyFits(size);
   if (may_refuse) {
-    std::atomic<int64_t> deserving{0};
+    Demand demand;
     ParallelFor(parts, size, [&](int64_t part) {
       groups.Form(part);
-      deserving += CountDeserving(groups, part);
+      CountDemand(groups, part, demand);
     });
-    RequireRoom(deserving);
+    RequireFit(demand);
   }
 
   const Timing timing = Advance(moment);
@@ -78,17 +86,50 @@ Turnover Index::Resolve(Groups& groups, const Moment& moment, const Ticket& tick
   return turnover;
 }
 
-int64_t Index::CountDeserving(const Groups& groups, int64_t part) const {
+// Whether a batch of this size has room and memory even if all its ids are new.
+bool Index::SurelyFits(int64_t ids) {
+  if (options_.on_full.refuses && ids > rows_.room()) return false;
+  if (options_.most_in_flight > 0 && pins_.rows() + ids > options_.most_in_flight) return false;
+  try {
+    ExpectRows(ids);
+    waiting_.Expect(ids);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void Index::CountDemand(const Groups& groups, int64_t part, Demand& demand) const {
   const int64_t start = groups.grouping().starts[part];
   const Span<const int64_t> ids(groups.ids() + start, groups.grouping().sizes[part]);
-  int64_t deserving = 0;
+  int64_t unpinned_rows = 0, deserving = 0, newcomers = 0;
   rows_.FindEach(ids, [&](int64_t i, int32_t slot) {
-    if (slot != kAbsent) return;
+    if (slot != kAbsent) {
+      unpinned_rows += !pins_.Holds(slot);
+      return;
+    }
     const int32_t waiting_slot = waiting_.Find(ids[i]);
     const int64_t before = waiting_slot == kAbsent ? 0 : waiting_[waiting_slot].count;
     deserving += before + groups.counts()[start + i] >= options_.min_used_times;
+    newcomers += waiting_slot == kAbsent;
   });
-  return deserving;
+  demand.unpinned_rows += unpinned_rows;
+  demand.deserving += deserving;
+  demand.newcomers += newcomers;
+}
+
+void Index::RequireFit(const Demand& demand) {
+  if (options_.on_full.refuses) RequireRoom(demand.deserving);
+  const int64_t held = pins_.rows() + demand.unpinned_rows;
+  const int64_t room = options_.on_full.score == nullptr ? rows_.room() : rows_.capacity() - held;
+  const int64_t in_flight = held + std::min<int64_t>(demand.deserving, room);
+  if (options_.most_in_flight > 0 && in_flight > options_.most_in_flight) {
+    Fail(Code::kResourceExhausted, "the steps in flight need ", in_flight,
+         " rows at once, and its top tier holds ", options_.most_in_flight,
+         "; raise device_vocabulary_size to at least ", in_flight * options_.shards);
+  }
+  ExpectRows(demand.deserving);
+  waiting_.Expect(demand.newcomers);
 }
 
 // Touches the rows of one part and counts its other ids. Only the maps' records change.

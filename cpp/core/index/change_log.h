@@ -19,7 +19,10 @@ class Bitmap {
   explicit Bitmap(int64_t bits) : words_(Words(bits)) {}
   static int64_t Words(int64_t bits) { return (bits + 63) / 64; }
 
+  void Grow(int64_t bits) { words_.Grow(Words(bits)); }
+  int64_t bytes() const { return words_.bytes(); }
   uint64_t& word(int64_t index) const { return words_[index]; }
+  bool Has(int64_t bit) const { return words_[bit / 64] & Mask(bit); }
 
   // Threads may set and reset different bits at once.
   void Set(int64_t bit) { __atomic_fetch_or(&words_[bit / 64], Mask(bit), __ATOMIC_RELAXED); }
@@ -53,8 +56,13 @@ class Bitmap {
 
 class ChangeLog {
  public:
-  explicit ChangeLog(int64_t capacity)
-      : capacity_(capacity), stored_(capacity), pending_(capacity) {}
+  ChangeLog(int64_t capacity, int64_t slots)
+      : capacity_(capacity), stored_(slots), pending_(slots) {}
+
+  void Grow(int64_t slots) {
+    stored_.Grow(slots);
+    pending_.Grow(slots);
+  }
 
   void PrefetchErase(int32_t slot) const {
     Prefetch(&pending_.word(slot / 64));
@@ -83,8 +91,8 @@ class ChangeLog {
     stored_.word(word) = live;
   }
 
-  void Mark() {
-    removed_.reserve(capacity_);  // Pages are taken only as ids are logged.
+  void Mark(int64_t slots) {
+    removed_.reserve(slots);  // Pages are taken only as ids are logged.
     removed_at_mark_ = removed_.size();
     committed_ = lost_since_mark_ = false;
   }

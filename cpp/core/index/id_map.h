@@ -28,6 +28,9 @@
 //  - There are buckets for 4/3 of the capacity: a full map is still 25% empty.
 //  - An id keeps its slot until it is erased. The slot erased last is the next one given.
 //
+// A map may begin with memory for only some of its slots, its reach, and grow. Slots do not depend
+// on the buckets, and a map is sampled only when it is full, so that changes no result.
+//
 // Why it is fast. Both lines of a probe are likely cache misses, so ids are found in batches, in a
 // pipeline that prefetches the bucket, then the record, well before either is read.
 //
@@ -40,12 +43,14 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <vector>
 
 #include "core/base/buffer.h"
 #include "core/base/cpu.h"
+#include "core/base/error.h"
 #include "core/base/hash.h"
 #include "core/base/memory.h"
 #include "core/base/span.h"
@@ -82,25 +87,52 @@ std::vector<int64_t> Offsets(const Stripes<T>& lists) {
 template <class Record>
 class IdMap {
  public:
-  explicit IdMap(int64_t capacity)
+  explicit IdMap(int64_t capacity) : IdMap(capacity, capacity) {}
+  IdMap(int64_t capacity, int64_t reach)
       : capacity_(capacity),
-        bucket_count_(BucketCount(capacity)),
+        reach_(reach),
+        bucket_count_(BucketCount(reach)),
         buckets_(bucket_count_),
-        records_(capacity),
-        live_(capacity),
-        free_(capacity),
-        log_(capacity) {}
+        records_(reach),
+        live_(reach),
+        free_(reach),
+        log_(capacity, reach) {}
 
   static int64_t Bytes(int64_t capacity) {
     return BucketCount(capacity) * sizeof(Bucket) + capacity * sizeof(Record) +
            3 * Bitmap::Words(capacity) * sizeof(uint64_t);
   }
 
-  int64_t bytes() const { return Bytes(capacity_) + log_.removed().size() * sizeof(int64_t); }
+  int64_t bytes() const {
+    return buckets_.bytes() + records_.bytes() + 3 * live_.bytes() +
+           log_.removed().size() * sizeof(int64_t);
+  }
   int64_t capacity() const { return capacity_; }
   int64_t size() const { return size_; }
   int64_t room() const { return capacity_ - size_; }
   Record& operator[](int32_t slot) const { return records_[slot]; }
+
+  // The slots that have memory. It never falls, and any thread may ask at any time.
+  int64_t reach() const { return reach_; }
+
+  // Makes sure of memory for that many more ids, as far as there is room for them. To grow, it
+  // first calls grow(slots) for what others keep by slot. If it throws, the map holds what it held.
+  template <class Grow>
+  void Expect(int64_t ids, const Grow& grow) {
+    const int64_t needed = std::min(size_ + ids, capacity_);
+    if (needed <= reach_) return;
+    const int64_t ample = std::clamp(reach_ + reach_ / 8 + 1024, needed, capacity_);
+    try {
+      grow(ample);
+      GrowTo(ample);
+    } catch (const Error&) {
+      grow(needed);
+      GrowTo(needed);
+    }
+  }
+  void Expect(int64_t ids) {
+    Expect(ids, [](int64_t) {});
+  }
 
   // All live slots lie below this.
   int64_t slot_end() const { return slot_end_; }
@@ -148,7 +180,7 @@ class IdMap {
 
   void PrefetchHome(int64_t id) const { Prefetch(&buckets_[Home(Mix(id))]); }
 
-  // The id must be absent and the map have room. The caller fills in the rest of the record.
+  // The id must be absent and the map expect it. The caller fills in the rest of the record.
   int32_t Insert(int64_t id) {
     const int32_t slot = FreeSlot(0);
     Occupy(slot, id);
@@ -291,7 +323,7 @@ class IdMap {
         log_.MarkWord(word, live_.word(word), changed);
       }
     });
-    log_.Mark();
+    log_.Mark(reach_);
   }
 
   // The mean number of buckets that finding a live id reads.
@@ -357,6 +389,26 @@ class IdMap {
   static uint8_t Tag(uint64_t hash) { return std::max<uint8_t>(hash, 1); }
   int64_t Home(uint64_t hash) const { return Scale(hash, bucket_count_); }
   int64_t Next(int64_t at) const { return at + 1 == bucket_count_ ? 0 : at + 1; }
+
+  void GrowTo(int64_t slots) {
+    records_.Grow(slots);
+    live_.Grow(slots);
+    log_.Grow(slots);
+    LazyArray<int32_t> free(slots);
+    std::copy_n(&free_[0], free_count(), &free[0]);
+    free_ = std::move(free);
+    if (BucketCount(slots) > bucket_count_) Rehash(BucketCount(std::min(2 * slots, capacity_)));
+    reach_ = slots;
+  }
+
+  void Rehash(int64_t count) {
+    buckets_ = Array<Bucket>(count);
+    bucket_count_ = count;
+    for (int64_t slot = 0; slot < slot_end_; ++slot) {
+      if (slot + kAhead < slot_end_) PrefetchHome(records_[slot + kAhead].id);
+      if (live_.Has(slot)) Link(slot, kEverywhere);
+    }
+  }
 
   // The slot of a bucket's first matching tag, or else kFurther or kAbsent. Prefetches the record
   // or bucket that a probe would read next.
@@ -438,6 +490,7 @@ class IdMap {
   }
 
   int64_t capacity_;
+  std::atomic<int64_t> reach_;
   int64_t bucket_count_;
   Array<Bucket> buckets_;
   Array<Record> records_;

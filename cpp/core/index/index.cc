@@ -13,13 +13,31 @@ int64_t WaitingCapacity(const IndexOptions& options) {
   return options.counts_ids() ? options.admission_capacity : 0;
 }
 
+int64_t AtFirst(const IndexOptions& options, int64_t capacity) {
+  return options.preallocate ? capacity : std::min<int64_t>(capacity, 1);
+}
+
 }  // namespace
 
 Index::Index(const IndexOptions& options)
-    : options_(options), rows_(options.capacity), waiting_(WaitingCapacity(options)) {}
+    : options_(options),
+      rows_(options.capacity, FirstReach(options)),
+      waiting_(WaitingCapacity(options), AtFirst(options, WaitingCapacity(options))) {}
+
+int64_t Index::FirstReach(const IndexOptions& options) {
+  return AtFirst(options, options.capacity);
+}
 
 int64_t Index::Bytes(const IndexOptions& options) {
-  return IdMap<RowRecord>::Bytes(options.capacity) + WaitingMap::Bytes(WaitingCapacity(options));
+  return IdMap<RowRecord>::Bytes(FirstReach(options)) +
+         WaitingMap::Bytes(AtFirst(options, WaitingCapacity(options)));
+}
+
+void Index::ExpectRows(int64_t new_ids) {
+  rows_.Expect(new_ids, [&](int64_t slots) {
+    grow_(slots);
+    if (pins_.bytes() > 0) pins_.Reserve(slots);
+  });
 }
 
 void Index::RequireRoom(int64_t new_ids) const {
@@ -74,13 +92,15 @@ void Index::ChangePins(const Ticket& ticket, int32_t change) {
 }
 
 Turnover Index::Claim(Span<const int64_t> ids, int32_t* slots) {
-  if (ids.size > rows_.room()) {
+  if (ids.size > reach() - rows_.size()) {
     std::vector<int64_t> missing;
     rows_.FindEach(ids, [&](int64_t i, int32_t slot) {
       if (slot == kAbsent) missing.push_back(ids[i]);
     });
     std::sort(missing.begin(), missing.end());
-    RequireRoom(std::unique(missing.begin(), missing.end()) - missing.begin());
+    const int64_t new_ids = std::unique(missing.begin(), missing.end()) - missing.begin();
+    RequireRoom(new_ids);
+    ExpectRows(new_ids);
   }
   const int64_t time = Clock();
   Turnover fresh;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -23,6 +24,9 @@ struct IndexOptions {
   int64_t min_used_times = 0;
   uint64_t max_cold_secs = 0;
   Policy on_full = kPolicies[0];
+  bool preallocate = true;
+  int64_t most_in_flight = 0;  // If not 0, the most rows that one lookup and all pins may hold.
+  int64_t shards = 1;          // Of the table, for advice on its size.
 
   bool counts_ids() const { return min_used_times > 1; }
 };
@@ -77,11 +81,17 @@ struct Turnover {
 class Index {
  public:
   explicit Index(const IndexOptions& options);
+  // What a new one takes, and for how many slots.
   static int64_t Bytes(const IndexOptions& options);
+  static int64_t FirstReach(const IndexOptions& options);
+
+  // The slots that have memory: see IdMap. `grow` is called with the new number before that rises.
+  int64_t reach() const { return rows_.reach(); }
+  void OnGrowth(std::function<void(int64_t slots)> grow) { grow_ = std::move(grow); }
 
   // A training lookup: forms the groups, counts, admits and touches their ids, and writes their
   // slots into the ticket, whose grouping `groups` must use. The groups then hold the slots too,
-  // ready for Unsort. If it throws for want of room, nothing has changed.
+  // ready for Unsort. If it throws for want of room or memory, nothing has changed.
   Turnover Resolve(Groups& groups, const Moment& moment, const Ticket& ticket);
 
   // A read-only lookup of the positions [begin, end).
@@ -97,7 +107,8 @@ class Index {
 
   // A pinned row is neither evicted nor replaced until each ticket that pinned it has let go. To
   // remove it, or to clear the index, drops its pins.
-  void ReservePins() { pins_.Reserve(options_.capacity); }
+  void ReservePins() { pins_.Reserve(reach()); }
+  bool IsPinned(int32_t slot) const { return pins_.Holds(slot); }
   void Pin(const Ticket& ticket) { ChangePins(ticket, 1); }
   void Unpin(const Ticket& ticket) { ChangePins(ticket, -1); }
 
@@ -131,6 +142,7 @@ class Index {
 
  private:
   struct Candidate;
+  struct Demand;
   struct Probed;
   struct Timing {
     int64_t time;
@@ -145,7 +157,10 @@ class Index {
   void DateRows(int64_t time, const Chosen& chosen);
 
   void RequireRoom(int64_t new_ids) const;
-  int64_t CountDeserving(const Groups& groups, int64_t part) const;
+  void ExpectRows(int64_t new_ids);
+  bool SurelyFits(int64_t ids);
+  void CountDemand(const Groups& groups, int64_t part, Demand& demand) const;
+  void RequireFit(const Demand& demand);
   void Probe(const Groups& groups, int64_t part, int64_t time, const Ticket& ticket,
              Probed& probed);
   Turnover Admit(const Groups& groups, int64_t time, const Ticket& ticket, Probed& probed);
@@ -160,6 +175,7 @@ class Index {
   IdMap<RowRecord> rows_;
   WaitingMap waiting_;
   Pins pins_;
+  std::function<void(int64_t)> grow_ = [](int64_t) {};
   Counters counters_;
   // Moves whenever a slot is freed or `changed` bits are cleared. While it stands, a ticket is good
   // as it is, and its update need not visit the records.

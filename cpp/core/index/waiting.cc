@@ -55,7 +55,9 @@ void ForgetWeakest(int64_t excess, Stripes<WaitingRecord>& newcomers, int64_t ti
 }  // namespace
 
 void Remember(Stripes<WaitingRecord> newcomers, int64_t tick, int64_t& hand, WaitingMap& map) {
-  const int64_t excess = Offsets(newcomers).back() - map.room();
+  const int64_t count = Offsets(newcomers).back();
+  map.Expect(count);
+  const int64_t excess = count - map.room();
   if (excess > 0) ForgetWeakest(excess, newcomers, tick, hand, map);
   map.InsertAll(newcomers,
                 [&](int64_t stripe, int64_t i, int32_t slot) { map[slot] = newcomers[stripe][i]; });

@@ -16,9 +16,10 @@ inline constexpr int64_t kMostDim = 512;
 
 // A matrix in which the row numbers kHole and kAbsent are valid too.
 struct RowSource {
-  const float* rows;
+  const void* rows;
   const float* fills;  // The row for kHole, then that for kAbsent.
   int64_t dim;
+  bool bfloat16 = false;  // Whether `rows` are that, and not float32.
 };
 
 enum class Distribution { kBlock, kUniform, kNormal, kTruncatedNormal };
@@ -35,11 +36,12 @@ struct RandomRows {
 struct RowUpdate {
   Span<const int32_t> slots;
   const float* gradients;
-  float* rows;
-  float* state;
+  void* rows;
+  void* state;
   int64_t dim;
   const float* hyper;
-  int64_t step;  // From 1.
+  int64_t step;                    // From 1.
+  const uint64_t* keys = nullptr;  // For bfloat16: the random bits by which each row is rounded.
 };
 
 struct RuleKernel {
@@ -50,6 +52,7 @@ struct RuleKernel {
   const char* (*fault)(const float* hyper);  // What is wrong with finite numbers, or null.
   // Gives how many rows it left as they were, because they or their state would not be finite.
   int64_t (*update)(const RowUpdate& update);
+  int64_t (*update_bfloat16)(const RowUpdate& update);
 };
 
 struct Kernels {

@@ -4,6 +4,7 @@ namespace {
 
 #include "core/kernels/lanes.inc"
 // These use lanes.inc.
+#include "core/kernels/bfloat16.inc"
 #include "core/kernels/random.inc"
 #include "core/kernels/rules.inc"
 
@@ -15,6 +16,7 @@ inline const float* RowAt(const RowSource& source, int32_t at, int64_t dim) {
 }
 
 void Gather(const RowSource& from, Span<const int32_t> at, float* out, bool stream) {
+  if (from.bfloat16) return GatherBfloat16(from, at, out, stream);
   WithWidth(from.dim, [&, source = from](auto dim) {
     const int64_t ahead = RowsAhead(dim);
     const auto each_row = [&](const auto& copy) {
@@ -74,6 +76,7 @@ void PoolBags(RowSource source, Width dim, const int32_t* at, Weigh weigh,
 
 void Pool(const RowSource& source, const int32_t* at, const float* weights,
           Span<const int64_t> splits, float* out) {
+  if (source.bfloat16) return PoolBfloat16(source, at, weights, splits, out);
   WithWidth(source.dim, [&](auto dim) {
     WithWeights(weights, [&](auto weigh) { PoolBags(source, dim, at, weigh, splits, out); });
   });
@@ -127,8 +130,8 @@ __attribute__((noinline, cold)) int64_t Undo(const RowUpdate& update, Span<const
   int64_t undone = 0;
   for (int64_t i = 0; i < slots.size; ++i, before += dim + width) {
     if (slots[i] < 0) continue;
-    float* const row = update.rows + slots[i] * dim;
-    float* const state = update.state + slots[i] * width;
+    float* const row = static_cast<float*>(update.rows) + slots[i] * dim;
+    float* const state = static_cast<float*>(update.state) + slots[i] * width;
     if (AllFinite(row, dim) && AllFinite(state, width)) continue;
     std::copy_n(before, dim, row);
     std::copy_n(before + dim, width, state);
@@ -146,8 +149,8 @@ __attribute__((flatten)) int64_t Update(const RowUpdate& update) {
   int64_t dim = update.dim;  // Not const, on which GCC 7 crashes in the generic lambdas below.
   const int64_t width = Rule::kVectors * dim + Rule::kScalars;
   const int64_t ahead = RowsAhead(dim + width);
-  float* const rows = update.rows;
-  float* const states = update.state;
+  float* const rows = static_cast<float*>(update.rows);
+  float* const states = static_cast<float*>(update.state);
   const float* const gradients = update.gradients;
   const auto prefetch = [&](int64_t i) {
     if (i >= slots.size || slots[i] < 0) return;
@@ -190,8 +193,8 @@ __attribute__((flatten)) int64_t Update(const RowUpdate& update) {
 
 template <class... Rule>
 struct RuleKernels {
-  static constexpr RuleKernel kAll[] = {
-      {Rule::kName, Rule::kHyper, Rule::kVectors, Rule::kScalars, Rule::Fault, Update<Rule>}...};
+  static constexpr RuleKernel kAll[] = {{Rule::kName, Rule::kHyper, Rule::kVectors, Rule::kScalars,
+                                         Rule::Fault, Update<Rule>, UpdateBfloat16<Rule>}...};
 };
 constexpr auto& kRules = AllRules<RuleKernels>::kAll;
 

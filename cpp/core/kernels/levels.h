@@ -16,6 +16,7 @@
 
 #include "core/base/cpu.h"
 #include "core/base/hash.h"
+#include "core/kernels/bfloat16.h"
 #include "core/kernels/kernels.h"
 
 #define MXREC_PRAGMA(text) _Pragma(#text)

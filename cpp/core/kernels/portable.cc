@@ -13,6 +13,15 @@ Lanes4 Sqrt(Lanes4 x) {
 void Stream(float* to, Vector x) { std::memcpy(to, &x, sizeof(x)); }
 void EndStreaming() {}
 
+Vector Widen(const Bfloat16* from) {
+  return Vector{ToFloat(from[0]), ToFloat(from[1]), ToFloat(from[2]), ToFloat(from[3])};
+}
+void StoreUpperHalves(Bfloat16* to, Vector x) {
+  uint32_t bits[4];
+  std::memcpy(bits, &x, sizeof(bits));
+  for (int lane = 0; lane < 4; ++lane) to[lane] = bits[lane] >> 16;
+}
+
 }  // namespace
 
 #include "core/kernels/level.inc"

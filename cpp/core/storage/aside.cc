@@ -8,16 +8,15 @@
 
 namespace mxrec {
 
-Aside::Aside(std::vector<int32_t> slots, const float* values, int64_t dim, const float* state,
-             int64_t width)
+Aside::Aside(std::vector<int32_t> slots, const RowFormat& format, const Array<char>& values,
+             const Array<char>& state)
     : slots_(std::move(slots)),
+      format_(format),
       values_(values),
       state_(state),
-      dim_(dim),
-      width_(width),
       words_(slots_.empty() ? 0 : slots_.back() / 64 + 1),
       marks_(slots_.size()),
-      copies_(slots_.size() * (dim + width)) {
+      copies_(slots_.size() * format.record_bytes()) {
   for (int64_t place = slots_.size(); place-- > 0;) {
     Word& word = words_[slots_[place] / 64];
     word.members |= uint64_t{1} << (slots_[place] % 64);
@@ -34,12 +33,15 @@ int32_t Aside::Claim(int64_t place) {
   }
 }
 
-void Aside::CopyLive(int64_t place, float* values, float* state) const {
-  std::copy_n(values_ + slots_[place] * dim_, dim_, values);
-  std::copy_n(state_ + slots_[place] * width_, width_, state);
+const char* Aside::live_values(int64_t place) const {
+  return &values_[slots_[place] * format_.values.bytes()];
 }
 
-float* Aside::copy(int64_t number) const { return &copies_[number * (dim_ + width_)]; }
+const char* Aside::live_state(int64_t place) const {
+  return &state_[slots_[place] * format_.state.bytes()];
+}
+
+char* Aside::copy(int64_t number) const { return &copies_[number * format_.record_bytes()]; }
 
 void Aside::Preserve(Span<const int32_t> slots) {
   for (const int32_t slot : slots) {
@@ -50,7 +52,8 @@ void Aside::Preserve(Span<const int32_t> slots) {
     const int64_t place = word.first + __builtin_popcountll(word.members & (bit - 1));
     if (Claim(place) != kUntouched) continue;
     const int32_t number = copy_count_++;
-    CopyLive(place, copy(number), copy(number) + dim_);
+    std::copy_n(live_state(place), format_.state.bytes(),
+                std::copy_n(live_values(place), format_.values.bytes(), copy(number)));
     marks_[place].store(kCopied + number, std::memory_order_release);
   }
 }
@@ -61,15 +64,16 @@ void Aside::PreserveAll() {
 }
 
 void Aside::Take(int64_t begin, int64_t end, float* values, float* state) {
-  for (int64_t place = begin; place < end; ++place, values += dim_, state += width_) {
+  const std::lock_guard<std::mutex> guard(reading_);
+  for (int64_t place = begin; place < end; ++place) {
     const int32_t mark = Claim(place);
     Require(mark != kTaken, "a row of its snapshot was read twice");
-    if (mark == kUntouched) {
-      CopyLive(place, values, state);
-    } else {
-      std::copy_n(copy(mark - kCopied), dim_, values);
-      std::copy_n(copy(mark - kCopied) + dim_, width_, state);
-    }
+    const bool live = mark == kUntouched;
+    format_.values.Unpack(live ? live_values(place) : copy(mark - kCopied), values);
+    format_.state.Unpack(live ? live_state(place) : copy(mark - kCopied) + format_.values.bytes(),
+                         state);
+    values += format_.values.size();
+    state += width();
     marks_[place].store(kTaken, std::memory_order_release);
   }
 }

@@ -8,21 +8,26 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "core/base/memory.h"
 #include "core/base/span.h"
+#include "core/storage/row_format.h"
 
 namespace mxrec {
 
 class Aside {
  public:
   // `slots` rise. The two arrays must stay until all rows are taken or preserved.
-  Aside(std::vector<int32_t> slots, const float* values, int64_t dim, const float* state,
-        int64_t width);
+  Aside(std::vector<int32_t> slots, const RowFormat& format, const Array<char>& values,
+        const Array<char>& state);
+
+  // Keeps the reader out while the arrays grow, which may move them.
+  std::unique_lock<std::mutex> Pause() { return std::unique_lock<std::mutex>(reading_); }
 
   const std::vector<int32_t>& slots() const { return slots_; }
-  int64_t width() const { return width_; }
+  int64_t width() const { return format_.state.size(); }
 
   // Any threads may call these at once. Negative slots are skipped.
   void Preserve(Span<const int32_t> slots);
@@ -41,16 +46,18 @@ class Aside {
   };
 
   int32_t Claim(int64_t place);
-  void CopyLive(int64_t place, float* values, float* state) const;
-  float* copy(int64_t number) const;
+  const char* live_values(int64_t place) const;
+  const char* live_state(int64_t place) const;
+  char* copy(int64_t number) const;
 
   const std::vector<int32_t> slots_;
-  const float* const values_;
-  const float* const state_;
-  const int64_t dim_, width_;
+  const RowFormat format_;
+  const Array<char>& values_;
+  const Array<char>& state_;
+  std::mutex reading_;
   std::vector<Word> words_;
   std::vector<std::atomic<int32_t>> marks_;
-  LazyArray<float> copies_;  // Room for all.
+  LazyArray<char> copies_;  // Room for the records of all.
   std::atomic<int32_t> copy_count_{0};
 };
 

@@ -3,33 +3,71 @@
 #include <algorithm>
 
 #include "core/base/cpu.h"
+#include "core/base/error.h"
+#include "core/base/hash.h"
 #include "core/base/threads.h"
 
 namespace mxrec {
 
 HostRows::HostRows(const RowOptions& options)
-    : options_(options), fills_(2 * options.dim), values_(options.capacity * options.dim) {
+    : options_(options),
+      fills_(2 * options.dim),
+      format_(FormatFor({})),
+      frames_(FramesFor(options.index.reach())),
+      values_(frames_ * format_.values.bytes()) {
   std::fill_n(&fills_[options.dim], options.dim, options.default_value);
+}
+
+int64_t HostRows::FramesFor(int64_t slots) const {
+  return std::min(slots, options_.capacity - options_.storage.disk_capacity);
+}
+
+RowFormat HostRows::FormatFor(const StateLayout& layout) const {
+  if (!is_bfloat16()) return {{0, options_.dim}, {0, layout.width()}};
+  int64_t halves = 0;  // The state of a rule that is not known here is kept as it is.
+  for (const RuleKernel& rule : ActiveKernels().rules) {
+    const int64_t vectors = rule.vectors * options_.dim;
+    if (layout.rule == rule.name && layout.width() == vectors + rule.scalars) halves = vectors;
+  }
+  return {{options_.dim, 0}, {halves, layout.width() - halves}};
+}
+
+void HostRows::Grow(int64_t slots) {
+  const int64_t frames = FramesFor(slots);
+  if (frames <= frames_) return;
+  RequireMemory((frames - frames_) * format_.record_bytes(), Text("growing to ", slots, " rows"));
+  const std::shared_ptr<Aside> aside = aside_.lock();
+  const std::unique_lock<std::mutex> pause = aside ? aside->Pause() : decltype(aside->Pause())();
+  values_.Grow(frames * format_.values.bytes());
+  state_.Grow(frames * format_.state.bytes());
+  frames_ = frames;
 }
 
 void HostRows::RestartState(const StateLayout& next, int64_t slot_end) {
   BeforeWritingAll();
-  const int64_t width = next.width();
-  if (width != layout().width()) {
-    RequireMemory(options_.capacity * width * sizeof(float), "its optimizer's state");
-    state_ = Array<float>(options_.capacity * width);
+  const RowFormat format = FormatFor(next);
+  const int64_t bytes = format.state.bytes();
+  std::vector<char> first(bytes);
+  format.state.Pack(next.first.data(), first.data());
+  if (bytes != format_.state.bytes()) {
+    RequireMemory(frames_ * bytes, "its optimizer's state");
+    state_ = Array<char>(frames_ * bytes);
   }
-  ParallelRanges(slot_end, 4096, slot_end, [&](int64_t slot, int64_t end) {
-    for (; slot < end; ++slot) std::copy_n(next.first.data(), width, &state_[slot * width]);
+  format_ = format;
+  ParallelRanges(FramesFor(slot_end), 4096, slot_end, [&](int64_t frame, int64_t end) {
+    for (; frame < end; ++frame) std::copy(first.begin(), first.end(), state(frame));
   });
 }
 
 std::shared_ptr<Aside> HostRows::SetAside(std::vector<int32_t> slots) {
   BeforeWritingAll();  // Only one is told of writes.
-  const auto aside = std::make_shared<Aside>(std::move(slots), values(0), options_.dim, state(0),
-                                             layout().width());
+  const auto aside = std::make_shared<Aside>(std::move(slots), format_, values_, state_);
   aside_ = aside;
   return aside;
+}
+
+void HostRows::BeforeWriting(Span<const int32_t> slots) const {
+  if (const std::shared_ptr<Aside> aside = aside_.lock()) aside->Preserve(slots);
 }
 
 void HostRows::BeforeWritingAll() {
@@ -37,25 +75,81 @@ void HostRows::BeforeWritingAll() {
   aside_.reset();
 }
 
-void HostRows::ResetState(int64_t slot) {
-  std::copy(layout().first.begin(), layout().first.end(), state(slot));
-}
+void HostRows::WriteFirstState(char* to) const { format_.state.Pack(layout().first.data(), to); }
 
-void HostRows::Start(const Turnover& fresh) {
-  const int64_t size = fresh.ids.size();
+void HostRows::Start(const Turnover& fresh) { StartAt(fresh.slots, fresh); }
+
+void HostRows::StartAt(Span<const int32_t> frames, const Turnover& fresh) {
   // Starting a row is the work of several lookups.
-  ParallelRanges(size, 128, 8 * size, [&](int64_t i, int64_t end) {
-    BeforeWriting({&fresh.slots[i], end - i});
+  ParallelRanges(frames.size, 128, 8 * frames.size, [&](int64_t i, int64_t end) {
+    BeforeWriting({&frames[i], end - i});
     for (; i < end; ++i) {
       if (i + 8 < end) {
-        Prefetch(values(fresh.slots[i + 8]));
-        Prefetch(state(fresh.slots[i + 8]));
+        Prefetch(values(frames[i + 8]));
+        Prefetch(state(frames[i + 8]));
       }
-      options_.first_values.Write(fresh.ids[i], fresh.first_ordinal + i, options_.dim,
-                                  values(fresh.slots[i]));
-      ResetState(fresh.slots[i]);
+      float wide[kMostDim];
+      float* const first = is_bfloat16() ? wide : reinterpret_cast<float*>(values(frames[i]));
+      options_.first_values.Write(fresh.ids[i], fresh.first_ordinal + i, options_.dim, first);
+      if (is_bfloat16()) format_.values.Pack(wide, values(frames[i]));
+      WriteFirstState(state(frames[i]));
     }
   });
+}
+
+void HostRows::Read(const Bags& bags, const Locate& locate, float* out) const {
+  ReadRows(source(), bags, locate, out);
+}
+
+int64_t HostRows::Update(Span<const int32_t> slots, const float* gradients, const RuleStep& step) {
+  BeforeWriting(slots);
+  return UpdateAt(slots, slots.data, values(0), state(0), gradients, step);
+}
+
+int64_t HostRows::UpdateAt(Span<const int32_t> slots, const int32_t* at, char* values, char* state,
+                           const float* gradients, const RuleStep& step) const {
+  RowUpdate update = {{at, slots.size}, gradients,  values,     state,
+                      options_.dim,     step.hyper, step.number};
+  if (!is_bfloat16()) return step.rule.update(update);
+
+  const IdMap<RowRecord>& records = options_.index.rows();
+  const uint64_t salt = Mix(Mix(options_.storage.seed) + step.number);
+  const Buffer<uint64_t> keys(slots.size);
+  for (int64_t i = 0; i < slots.size; ++i) {
+    if (i + 32 < slots.size && slots[i + 32] >= 0) Prefetch(&records[slots[i + 32]]);
+    if (slots[i] >= 0) keys[i] = Mix(Mix(records[slots[i]].id) ^ salt);
+  }
+  update.keys = keys.data();
+  return step.rule.update_bfloat16(update);
+}
+
+void HostRows::Get(Span<const int32_t> slots, float* values_out, float* state_out) const {
+  ParallelRanges(slots.size, 1024, slots.size, [&](int64_t i, int64_t end) {
+    for (; i < end; ++i) {
+      if (slots[i] < 0) continue;
+      format_.values.Unpack(values(slots[i]), values_out + i * options_.dim);
+      if (state_out) format_.state.Unpack(state(slots[i]), state_out + i * layout().width());
+    }
+  });
+}
+
+void HostRows::Put(Span<const int32_t> slots, const float* values_in, const float* state_in) {
+  // Only a restore gives state. Its slots are distinct, and so need no order.
+  ParallelRanges(slots.size, 1024, state_in ? slots.size : 0, [&](int64_t i, int64_t end) {
+    BeforeWriting({&slots[i], end - i});
+    for (; i < end; ++i) {
+      if (slots[i] < 0) continue;
+      format_.values.Pack(values_in + i * options_.dim, values(slots[i]));
+      if (state_in) format_.state.Pack(state_in + i * layout().width(), state(slots[i]));
+    }
+  });
+}
+
+void HostRows::Blank(Span<const int32_t> slots) {
+  BeforeWriting(slots);
+  for (const int32_t slot : slots) {
+    if (slot >= 0) WriteFirstState(state(slot));
+  }
 }
 
 }  // namespace mxrec

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -38,11 +39,41 @@ struct StateLayout {
   }
 };
 
+struct StorageOptions {
+  // The shares of the capacity that lie below the top tier. Only a device has the first.
+  int64_t host_capacity = 0;
+  int64_t disk_capacity = 0;
+  std::string folder;
+  bool bfloat16 = false;
+  uint64_t seed = 0;  // Of the rounding.
+};
+
 struct RowOptions {
   int64_t capacity;
   int64_t dim;
   float default_value;
-  const FirstValues& first_values;  // They must outlive the store.
+  // These must outlive the store.
+  const FirstValues& first_values;
+  const StorageOptions& storage;
+  const std::string& name;
+  const Index& index;
+};
+
+// How many rows training lookups have fetched from each lower tier.
+struct TierHits {
+  int64_t host = 0;
+  int64_t disk = 0;
+};
+
+// Whether rows that the latest training lookup has read may be sent down. Pinned ones never are.
+enum class Latest { kSpared, kFair };
+
+// Rows on their way up from the disk. Wait needs no lock of the shard's, and Finish does.
+class Fetch {
+ public:
+  virtual ~Fetch() = default;
+  virtual void Wait() = 0;
+  virtual void Finish(Latest latest) = 0;
 };
 
 class RowStore {
@@ -53,6 +84,22 @@ class RowStore {
 
   // Gives the fresh slots their first values and state, in place of the victims' rows.
   virtual void Start(const Turnover& turnover) = 0;
+
+  // Makes memory for that many slots: see Index::reach. If it throws, the store holds what it held.
+  virtual void Grow(int64_t) {}
+
+  // These matter only to a store with lower tiers.
+  virtual TierHits hits() const { return {}; }
+  // The index has been emptied.
+  virtual void Clear() {}
+  // For those of a resolved ticket's rows that are not in the top tier, or null if all are.
+  virtual std::unique_ptr<Fetch> BeginFetch(const Ticket&) { return nullptr; }
+  // Writes the rows that have been sent down. It alone needs no lock.
+  virtual void Flush() {}
+  // Throws if a Flush has failed and still does, so that no more rows pile up behind it.
+  virtual void RequireSound() {}
+  // The order in which these slots' rows are quickest to read, those of the top tier first.
+  virtual std::vector<int32_t> InReadingOrder(std::vector<int32_t> slots) const { return slots; }
 
   const StateLayout& layout() const { return layout_; }
 
@@ -70,7 +117,7 @@ class RowStore {
 // How to make a store, and how much of the host's memory that takes before any optimizer's state.
 struct StoreKind {
   std::unique_ptr<RowStore> (*make)(const RowOptions& options);
-  int64_t (*host_bytes)(int64_t capacity, int64_t dim);
+  std::function<int64_t(int64_t slots, int64_t dim)> host_bytes;
 };
 
 template <class Store>

@@ -9,7 +9,7 @@
 namespace mxrec {
 
 Accumulator::Accumulator(Index& index, int64_t shard, int64_t dim)
-    : index_(index), shard_(shard), dim_(dim), places_(index.options().capacity) {}
+    : index_(index), shard_(shard), dim_(dim), places_(index.reach()) {}
 
 void Accumulator::Add(const Ticket& ticket, const float* gradient) {
   const Grouping& grouping = ticket.grouping;

@@ -22,6 +22,7 @@ class Accumulator {
  public:
   Accumulator(Index& index, int64_t shard, int64_t dim);
 
+  void Grow(int64_t slots) { places_.Grow(slots); }
   void Add(const Ticket& ticket, const float* gradient);
 
   // Hands over the sums, divided by `runs`, and forgets them. Holes pad them to `least_ids`.

@@ -37,9 +37,17 @@ void Shard::Advance(Plan& plan, Plan::Stage from, Plan::Stage to) const {
 
 void Shard::ResolveLocked(Plan& plan, const Moment& moment) {
   Advance(plan, Plan::Stage::kSplit, Plan::Stage::kSpoiled);
+  store_->RequireSound();
   plan.turnover_ = index_.Resolve(plan.groups_, moment, plan.ticket_);
-  store_->Start(plan.turnover_);
+  StartOrUndo(plan.turnover_, [&] { store_->Start(plan.turnover_); });
   plan.stage_ = Plan::Stage::kResolved;
+}
+
+void Shard::FetchLocked(const Plan& plan) {
+  if (const std::unique_ptr<Fetch> fetch = store_->BeginFetch(plan.ticket_)) {
+    fetch->Wait();
+    fetch->Finish(Latest::kSpared);
+  }
 }
 
 void Shard::Resolve(Plan& plan, const Moment& moment, Pinning pinning) {
@@ -49,8 +57,17 @@ void Shard::Resolve(Plan& plan, const Moment& moment, Pinning pinning) {
   if (pinning == Pinning::kPin) {
     index_.Pin(plan.ticket_);
     plan.pinned_ = true;
+    if (const std::unique_ptr<Fetch> fetch = store_->BeginFetch(plan.ticket_)) {
+      guard.unlock();
+      fetch->Wait();
+      guard.lock();
+      fetch->Finish(Latest::kFair);
+    }
+  } else {
+    FetchLocked(plan);
   }
   guard.unlock();
+  store_->Flush();
   WarnAfterLookup(moment, plan.turnover_);
 }
 
@@ -70,9 +87,9 @@ void Shard::ReadLocked(Plan& plan, const Bags& bags, float* out) {
       plan.groups_.Spread(part, slots.data());
     });
   }
-  ReadRows(
-      store<HostRows>().source(), bags,
-      [&](int64_t begin, int64_t end, int32_t* slots) { plan.Slots(begin, end, slots); }, out);
+  store<HostRows>().Read(
+      bags, [&](int64_t begin, int64_t end, int32_t* slots) { plan.Slots(begin, end, slots); },
+      out);
 }
 
 void Shard::Read(Plan& plan, const Bags& bags, float* out) {
@@ -88,8 +105,10 @@ void Shard::Lookup(const Batch& batch, const Bags& bags, const Moment& moment, f
   Plan plan(*this, batch, ticket);
   std::unique_lock<FairLock> guard(lock_);
   ResolveLocked(plan, moment);
+  FetchLocked(plan);
   ReadLocked(plan, bags, out);
   guard.unlock();
+  store_->Flush();
   plan.PointAt(bags);
   WarnAfterLookup(moment, plan.turnover_);
 }
@@ -97,8 +116,8 @@ void Shard::Lookup(const Batch& batch, const Bags& bags, const Moment& moment, f
 void Shard::Read(const Batch& batch, const Bags& bags, float* out) {
   WarnIfNeverFilled("a read-only lookup");
   const std::shared_lock<FairLock> guard(lock_);
-  ReadRows(
-      store<HostRows>().source(), bags,
+  store<HostRows>().Read(
+      bags,
       [&](int64_t begin, int64_t end, int32_t* slots) { index_.Find(batch, begin, end, slots); },
       out);
 }

@@ -15,6 +15,7 @@ struct ShardOptions {
   float default_value = 0;
   IndexOptions index;
   FirstValues first_values;
+  StorageOptions storage;
 
   // Calls visit(name, field) for each option that is a number, with the range of one that has any.
   template <class Visit>
@@ -30,6 +31,15 @@ struct ShardOptions {
     visit("seed", first_values.random.seed);
     visit("shards", first_values.shards, 1, INT32_MAX);
     visit("shard", first_values.shard, 0, first_values.shards - 1);
+  }
+
+  // The same for those that a stored graph may lack.
+  template <class Visit>
+  void ForEachOptionalNumber(const Visit& visit) {
+    visit("preallocate", index.preallocate);
+    visit("host_capacity", storage.host_capacity, 0, index.capacity - 1);
+    visit("disk_capacity", storage.disk_capacity, 0, index.capacity - storage.host_capacity - 1);
+    visit("rounding_seed", storage.seed);
   }
 };
 

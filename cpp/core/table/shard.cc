@@ -8,6 +8,7 @@
 #include <shared_mutex>
 
 #include "core/base/error.h"
+#include "core/storage/tiered_rows.h"
 
 namespace mxrec {
 namespace {
@@ -30,6 +31,12 @@ struct CheckRange {
 ShardOptions Checked(ShardOptions options) {
   const FirstValues& first = options.first_values;
   options.ForEachNumber(CheckRange());
+  options.ForEachOptionalNumber(CheckRange());
+  const StorageOptions& storage = options.storage;
+  Require(storage.disk_capacity == 0 || !storage.folder.empty(), "rows on a disk need a folder");
+  const int64_t below = storage.host_capacity + storage.disk_capacity;
+  options.index.most_in_flight = below > 0 ? options.index.capacity - below : 0;
+  options.index.shards = first.shards;
   if (first.random.distribution == Distribution::kBlock) {
     Require(!first.block.empty() && first.block.size() % options.dim == 0, "the initializer gave ",
             first.block.size(), " values, for rows of ", options.dim);
@@ -39,25 +46,51 @@ ShardOptions Checked(ShardOptions options) {
   return options;
 }
 
-const IndexOptions& IfItFits(const ShardOptions& options,
-                             int64_t (*store_bytes)(int64_t, int64_t)) {
-  RequireMemory(Index::Bytes(options.index) + store_bytes(options.index.capacity, options.dim),
+const IndexOptions& IfItFits(const ShardOptions& options, const StoreKind& kind) {
+  const int64_t store_bytes = kind.host_bytes(Index::FirstReach(options.index), options.dim);
+  RequireMemory(Index::Bytes(options.index) + store_bytes,
                 Text("a shard of ", options.index.capacity, " rows of ", options.dim));
   return options.index;
+}
+
+StoreKind OnHost(const StorageOptions& storage) {
+  Require(storage.host_capacity == 0, "only rows on a device have a host tier below them");
+  const auto make = [](const RowOptions& options) -> std::unique_ptr<RowStore> {
+    if (options.storage.disk_capacity > 0) return std::make_unique<TieredRows>(options);
+    return std::make_unique<HostRows>(options);
+  };
+  const int64_t below = storage.disk_capacity, number_bytes = storage.bfloat16 ? 2 : 4;
+  return {make, [=](int64_t slots, int64_t dim) {
+            return std::max<int64_t>(slots - below, 0) * dim * number_bytes;
+          }};
 }
 
 }  // namespace
 
 std::string About(const std::string& name) { return Text("table \"", name, "\": "); }
 
-Shard::Shard(ShardOptions options) : Shard(std::move(options), KindOf<HostRows>()) {}
+Shard::Shard(ShardOptions options) : Shard(options, OnHost(options.storage)) {}
 
-Shard::Shard(ShardOptions options, StoreKind kind)
+Shard::Shard(ShardOptions options, const StoreKind& kind)
     : options_(Checked(std::move(options))),
-      index_(IfItFits(options_, kind.host_bytes)),
+      index_(IfItFits(options_, kind)),
       serial_(NextSerial()),
       store_(kind.make({options_.index.capacity, options_.dim, options_.default_value,
-                        options_.first_values})) {}
+                        options_.first_values, options_.storage, options_.name, index_})) {
+  index_.OnGrowth([this](int64_t slots) {
+    store_->Grow(slots);
+    if (accumulator_) accumulator_->Grow(slots);
+  });
+}
+
+void Shard::StartOrUndo(const Turnover& fresh, const std::function<void()>& start) {
+  try {
+    start();
+  } catch (const std::exception&) {
+    index_.RemoveRows(fresh.ids);
+    throw;
+  }
+}
 
 void Shard::Upsert(Span<const int64_t> ids, const Matrix& values, Origin origin) {
   Require(values.rows == ids.size && values.dim == options_.dim, "upsert needs values of shape [",
@@ -65,13 +98,13 @@ void Shard::Upsert(Span<const int64_t> ids, const Matrix& values, Origin origin)
   HostRows& storage = store<HostRows>();
   const Buffer<int32_t> slots(ids.size);
   const std::lock_guard<FairLock> guard(lock_);
+  store_->RequireSound();
   const Turnover fresh = index_.Claim(ids, slots.data());
-  storage.BeforeWriting({slots.data(), ids.size});
-  for (const int32_t slot : fresh.slots) storage.ResetState(slot);
+  StartOrUndo(fresh, [&] {
+    storage.Blank(fresh.slots);
+    storage.Put({slots.data(), ids.size}, values.data, nullptr);
+  });
   NoteUpsert(origin);
-  for (int64_t i = 0; i < ids.size; ++i) {
-    std::copy_n(values.data + i * values.dim, values.dim, storage.values(slots[i]));
-  }
 }
 
 void Shard::Remove(Span<const int64_t> ids) {
@@ -83,6 +116,7 @@ void Shard::Remove(Span<const int64_t> ids) {
 void Shard::Clear() {
   const std::lock_guard<FairLock> guard(lock_);
   index_.Clear();
+  store_->Clear();
   provenance_.interrupted = false;
 }
 
@@ -101,7 +135,7 @@ void Shard::Export(const std::function<std::pair<int64_t*, float*>(int64_t)>& al
   std::pair<int64_t*, float*> out = allocate(index_.rows().size());
   index_.rows().ForLiveSlots([&](const std::vector<int32_t>& slots) {
     for (const int32_t slot : slots) *out.first++ = index_.rows()[slot].id;
-    ActiveKernels().gather(storage.source(), slots, out.second, false);
+    storage.Get(slots, out.second, nullptr);
     out.second += slots.size() * options_.dim;
   });
 }
@@ -118,7 +152,9 @@ Stats Shard::GetStats() {
           counted.rejected,
           counted.overflowed,
           counted.evicted,
-          counted.nonfinite};
+          counted.nonfinite,
+          store_->hits().host,
+          store_->hits().disk};
 }
 
 int64_t Shard::Step() {

@@ -6,7 +6,8 @@
 // Locking. A shard has one lock, which only the shard takes. Whatever changes anything holds it
 // exclusively from its first read to its last write, and whatever only reads shares it, so each
 // call is atomic and concurrent steps are safe. Workers run under their caller's lock. No call
-// holds two shards' locks, and warnings are sent only once the lock is released.
+// holds two shards' locks, and warnings are sent only once the lock is released. A plan that pins
+// its rows lets go of the lock while it waits for the disk, and so does any that writes to it.
 #pragma once
 
 #include <array>
@@ -38,8 +39,8 @@ struct Gradient {
   Matrix values;
 };
 
-// In the order of STATS in mxrec/backends/interface.py.
-using Stats = std::array<int64_t, 10>;
+// In the order of STATS in mxrec/specs/table.py.
+using Stats = std::array<int64_t, 12>;
 
 // What deltas count from. Only snapshots and restores use it.
 struct Lineage {
@@ -69,7 +70,8 @@ class Shard {
 
   // Batches must have passed their Check.
 
-  // Plan. Rows that it pins are neither evicted nor replaced until the plan lets go of them.
+  // Plan. It brings the rows to the top tier. Those that it pins stay there, and are neither
+  // evicted nor replaced, until the plan lets go of them.
   void Resolve(Plan& plan, const Moment& moment, Pinning pinning = Pinning::kNone);
   // Read. `out` has bags.results() rows. An id that has lost its row since reads default_value.
   void Read(Plan& plan, const Bags& bags, float* out);
@@ -128,7 +130,7 @@ class Shard {
   void WarnIfSkewed(Span<const int64_t> sizes);
 
  protected:
-  Shard(ShardOptions options, StoreKind kind);
+  Shard(ShardOptions options, const StoreKind& kind);
 
   // Throws if the store is of another kind.
   template <class Store>
@@ -140,6 +142,9 @@ class Shard {
 
   // These need the lock.
   void ResolveLocked(Plan& plan, const Moment& moment);
+  void FetchLocked(const Plan& plan);
+  // If `start` throws, the fresh ids lose their slots again, which hold other ids' rows.
+  void StartOrUndo(const Turnover& fresh, const std::function<void()>& start);
   // Gives the rule whose state has had to make way, or "".
   std::string UseLayout(const StateLayout& layout);
   void CountStep(int64_t nonfinite);

@@ -60,7 +60,7 @@ void WriteColumns(const RowRecord& row, int64_t i, const ColumnsOut& out) {
 
 void HeldShard::CheckSlots(Span<const int32_t> slots) const {
   for (const int32_t slot : slots) {
-    Require(slot >= 0 && slot < options().index.capacity, "there is no slot ", slot);
+    Require(slot >= 0 && slot < hold_.index().reach(), "there is no slot ", slot);
   }
 }
 
@@ -71,12 +71,27 @@ Snapshot::Snapshot(std::shared_ptr<Shard> shard, const std::string& since)
   hold_.index().MarkChanges();
 }
 
+std::optional<int64_t> Snapshot::exact_state() const {
+  if (!options().storage.bfloat16) return std::nullopt;
+  return hold_.store<HostRows>().format().state.floats;
+}
+
 int64_t Snapshot::row_count() const { return Count(hold_.index().rows(), incremental_); }
 
 int64_t Snapshot::waiting_count() const { return Count(hold_.index().waiting(), incremental_); }
 
 std::vector<int32_t> Snapshot::NextRows(int64_t& cursor, int64_t most) const {
-  return Next(hold_.index().rows(), incremental_, cursor, most);
+  if (options().storage.disk_capacity == 0) {
+    return Next(hold_.index().rows(), incremental_, cursor, most);
+  }
+  Require(cursor >= 0 && most > 0, "a chunk needs a cursor from 0 and a size from 1");
+  if (int64_t from = 0; order_.empty()) {
+    order_ =
+        hold_.store().InReadingOrder(Next(hold_.index().rows(), incremental_, from, INT32_MAX));
+  }
+  const int64_t size = order_.size(), begin = std::min(cursor, size);
+  cursor = begin + std::min(most, size - begin);
+  return {order_.begin() + begin, order_.begin() + cursor};
 }
 
 std::vector<int32_t> Snapshot::NextWaiting(int64_t& cursor, int64_t most) const {
@@ -89,15 +104,7 @@ void Snapshot::ReadRecords(Span<const int32_t> slots, const ColumnsOut& out) con
 }
 
 void Snapshot::ReadRows(Span<const int32_t> slots, float* values, float* state) const {
-  const HostRows& rows = hold_.store<HostRows>();
-  const int64_t dim = options().dim;
-  const int64_t width = rows.layout().width();
-  ParallelRanges(slots.size, 1024, slots.size, [&](int64_t i, int64_t end) {
-    for (; i < end; ++i) {
-      std::copy_n(rows.values(slots[i]), dim, values + i * dim);
-      std::copy_n(rows.state(slots[i]), width, state + i * width);
-    }
-  });
+  hold_.store<HostRows>().Get(slots, values, state);
 }
 
 void Snapshot::ReadWaiting(Span<const int32_t> slots, const ColumnsOut& out) const {
@@ -125,6 +132,11 @@ void Snapshot::LocateRows(Span<const int32_t> slots, const AllocateLocated& allo
   const DeviceRows& rows = hold_.store<DeviceRows>();
   rows.Locate(hold_.index(), slots, allocate);
   for (int64_t i = 0; i < slots.size; ++i) state_rows[i] = rows.StateRow(slots[i]);
+}
+
+void Snapshot::Close() {
+  hold_.Release();
+  order_ = std::vector<int32_t>();
 }
 
 void Snapshot::Commit(const std::string& base) {
@@ -162,6 +174,7 @@ Restore::Restore(std::shared_ptr<Shard> shard, const Counters& counters, const S
   StopLogging(hold_.index().rows());
   StopLogging(hold_.index().waiting());
   hold_.index().Clear();
+  hold_.store().Clear();
   hold_.index().counters() = counters;
   hold_.lineage() = {"", hold_.lineage().marks + 1};
   hold_.provenance() = {false, std::nullopt, true};
@@ -181,16 +194,7 @@ std::vector<int32_t> Restore::PutRecords(int64_t size, const ColumnsIn& in) {
 }
 
 void Restore::PutRows(Span<const int32_t> slots, const float* values, const float* state) {
-  const HostRows& rows = hold_.store<HostRows>();
-  const int64_t dim = options().dim;
-  const int64_t width = rows.layout().width();
-  ParallelRanges(slots.size, 1024, slots.size, [&](int64_t i, int64_t end) {
-    rows.BeforeWriting({slots.data + i, end - i});
-    for (; i < end; ++i) {
-      std::copy_n(values + i * dim, dim, rows.values(slots[i]));
-      std::copy_n(state + i * width, width, rows.state(slots[i]));
-    }
-  });
+  hold_.store<HostRows>().Put(slots, values, state);
 }
 
 void Restore::NoteRowsWritten(Span<const int32_t> slots) {

@@ -52,6 +52,8 @@ class Snapshot : public HeldShard {
   bool incremental() const { return incremental_; }
   const Counters& counters() const { return hold_.index().counters(); }
   int64_t size() const { return hold_.index().rows().size(); }
+  // If the rows are kept as bfloat16, how many numbers at the end of the state are float32.
+  std::optional<int64_t> exact_state() const;
   int64_t row_count() const;
   int64_t waiting_count() const;
 
@@ -70,7 +72,7 @@ class Snapshot : public HeldShard {
   Span<const int64_t> removed_rows() const;
   Span<const int64_t> removed_waiting() const;
 
-  void Close() { hold_.Release(); }
+  void Close();
 
   // Makes this snapshot the base, unless a later one has been taken. Closes it.
   void Commit(const std::string& base);
@@ -80,6 +82,7 @@ class Snapshot : public HeldShard {
 
   bool incremental_;
   int64_t mark_;
+  mutable std::vector<int32_t> order_;  // Of the rows, if some are on a disk.
 };
 
 // A snapshot's rows with their records, which outlive its hold on the shard.

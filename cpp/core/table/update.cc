@@ -30,7 +30,7 @@ void CheckRule(const RuleKernel& rule, const StateLayout& layout, Span<const flo
 std::vector<Ticket> Shard::ReadTickets(const std::vector<Gradient>& gradients) const {
   std::vector<Ticket> tickets;
   for (const auto& [memory, values] : gradients) {
-    tickets.push_back(Ticket::Read(memory, serial_, options_.index.capacity));
+    tickets.push_back(Ticket::Read(memory, serial_, index_.reach()));
     const int64_t wanted = tickets.back().header->gradient_rows;
     Require(values.rows == wanted && values.dim == options_.dim, "a gradient must have shape [",
             wanted, ", ", options_.dim, "] like its embedding, got [", values.rows, ", ",
@@ -86,6 +86,7 @@ void Shard::Update(const StateLayout& layout, Span<const float> hyper,
   const std::vector<Ticket> tickets = ReadTickets(gradients);
 
   std::unique_lock<FairLock> guard(lock_);
+  store_->RequireSound();
   const std::string old_rule = UseLayout(layout);
   const int64_t nonfinite =
       tickets.size() == 1 ? ApplyGradient(tickets[0], gradients[0].values.data, rule, hyper.data)
@@ -99,17 +100,15 @@ void Shard::Update(const StateLayout& layout, Span<const float> hyper,
 
 int64_t Shard::ApplyGradient(const Ticket& ticket, const float* gradient, const RuleKernel& rule,
                              const float* hyper) {
-  const HostRows& rows = store<HostRows>();
-  const int64_t dim = options_.dim;
+  HostRows& rows = store<HostRows>();
+  const RuleStep step = {rule, hyper, index_.counters().step + 1};
   std::atomic<int64_t> nonfinite{0};
-  SumGroups(ticket.grouping, gradient, dim, [&](int64_t part, const float* sums) {
+  SumGroups(ticket.grouping, gradient, options_.dim, [&](int64_t part, const float* sums) {
     const Buffer<int32_t> buffer(ticket.grouping.sizes[part]);
     index_.Redeem(ticket, part, buffer.data());
     const Span<const int32_t> slots(buffer.data(), ticket.grouping.sizes[part]);
     if (!index_.IsCurrent(ticket)) index_.NoteChanges(slots);
-    rows.BeforeWriting(slots);
-    nonfinite += rule.update(
-        {slots, sums, rows.values(0), rows.state(0), dim, hyper, index_.counters().step + 1});
+    nonfinite += rows.Update(slots, sums, step);
   });
   return nonfinite;
 }

@@ -35,7 +35,8 @@ def chunks_of(snapshot: Snapshot, header: Header) -> Iterator[Chunk]:
     }
     for group, chunks in groups.items():
         for chunk in chunks:
-            yield {f"{group}.{name}": chunk[name] for name in GROUPS[group] if chunk[name].size}
+            names = (name for name in GROUPS[group] if chunk[name].size)
+            yield {f"{group}.{name}": header.encode(name, chunk[name]) for name in names}
 
 
 class ShardArrays(abc.ABC):
@@ -48,8 +49,8 @@ class ShardArrays(abc.ABC):
         """One of `header.arrays()`, in contiguous chunks of `length` entries and a last one."""
 
     def chunks(self, group: str, columns: Sequence[str]) -> Iterator[Chunk]:
-        """Some columns of a group, side by side."""
+        """Some columns of a group, side by side, with rows and state as float32."""
         if self.header.lengths[group]:
             length = chunk_length(self.header, group, columns)
             for arrays in zip(*(self.read(f"{group}.{column}", length) for column in columns)):
-                yield dict(zip(columns, arrays))
+                yield dict(zip(columns, map(self.header.decode, columns, arrays)))

@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mxrec.checkpoint.format import bfloat16
 from mxrec.runtime import checks
 from mxrec.specs.contents import Progress, Snapshot
-from mxrec.specs.table import MOST_DIM
+from mxrec.specs.table import MOST_DIM, STORAGE_DTYPES
 
 FORMAT = 1
+# Only what has rows of bfloat16 says so, and older releases read all else.
+BFLOAT16_FORMAT = 1
 
 # The arrays of a group have one length, and are named "group.column".
 GROUPS = {
@@ -46,12 +49,17 @@ class Layout(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Header:
-    """One shard at one moment. `size` counts its rows, of which a delta holds only some."""
+    """One shard at one moment. `size` counts its rows, of which a delta holds only some.
+
+    `exact_state` is None for float32 rows. Otherwise rows and state are stored as bfloat16, in
+    arrays of uint16, but for that many numbers at the end of the state, which take two each.
+    """
 
     dim: int
     size: int
     progress: Progress
     lengths: dict[str, int]  # By group.
+    exact_state: int | None = None
 
     @classmethod
     def of(cls, snapshot: Snapshot, dim: int) -> Header:
@@ -61,7 +69,7 @@ class Header:
             "removed_rows": snapshot.removed_count,
             "removed_waiting": snapshot.removed_waiting_count,
         }
-        return cls(dim, snapshot.size, snapshot.progress, lengths)
+        return cls(dim, snapshot.size, snapshot.progress, lengths, snapshot.exact_state)
 
     @property
     def state_kind(self) -> tuple[str, int]:
@@ -69,8 +77,22 @@ class Header:
         return self.progress.rule, len(self.progress.first_state)
 
     def layout(self, group: str, column: str) -> Layout:
-        rest = {"values": (self.dim,), "state": (len(self.progress.first_state),)}.get(column, ())
-        return Layout(np.dtype(_DTYPES.get(column, "<i8")), (self.lengths[group], *rest))
+        """How a column is stored."""
+        width = len(self.progress.first_state) + (self.exact_state or 0)
+        rest = {"values": (self.dim,), "state": (width,)}.get(column, ())
+        dtype = "<u2" if rest and self.exact_state is not None else _DTYPES.get(column, "<i8")
+        return Layout(np.dtype(dtype), (self.lengths[group], *rest))
+
+    def encode(self, column: str, array: np.ndarray) -> np.ndarray:
+        """A chunk of a snapshot's column as it is stored. Nothing is lost."""
+        if self.exact_state is None or column not in ("values", "state"):
+            return array
+        return bfloat16.cut(array, self.exact_state if column == "state" else 0)
+
+    def decode(self, column: str, array: np.ndarray) -> np.ndarray:
+        if self.exact_state is None or column not in ("values", "state"):
+            return array
+        return bfloat16.widen(array, self.exact_state if column == "state" else 0)
 
     def arrays(self) -> dict[str, Layout]:
         """The arrays that are stored, by name: all that are not empty."""
@@ -83,7 +105,9 @@ class Header:
 
     def to_json(self) -> dict[str, Any]:
         runs = itertools.groupby(self.progress.first_state)
+        narrow = {"format": BFLOAT16_FORMAT, "dtype": "bfloat16", "exact_state": self.exact_state}
         return {
+            **({} if self.exact_state is None else narrow),
             "dim": self.dim,
             "size": self.size,
             "lengths": dict(self.lengths),
@@ -106,14 +130,18 @@ class Header:
         if now is not None:
             now = checks.integer("latest_now", now, checks.INT64_MIN, checks.INT64_MAX)
         rule = word("rule", stored.get("rule"), "[a-z0-9_]{0,64}")
+        first_state, exact = _first_state(stored.get("first_state")), None
+        if checks.choice("dtype", stored.get("dtype", "float32"), STORAGE_DTYPES) == "bfloat16":
+            exact = checks.integer("exact_state", stored.get("exact_state"), 0, len(first_state))
         return cls(
             checks.integer("dim", stored.get("dim"), 1, MOST_DIM),
             checks.integer("size", stored.get("size"), 0, MOST_LENGTH),
-            Progress(counters, now, rule, _first_state(stored.get("first_state"))),
+            Progress(counters, now, rule, first_state),
             {
                 group: checks.integer(f"the length of {group}", lengths.get(group), 0, MOST_LENGTH)
                 for group in GROUPS
             },
+            exact,
         )
 
 
@@ -131,9 +159,9 @@ def check_format(source: str, stored: Any) -> None:
     """Refuses JSON from `source` unless its `format` is one that this version reads."""
     version = stored.get("format") if isinstance(stored, dict) else None
     version = checks.integer(f"{source} is damaged: its format", version, 1, MOST_LENGTH)
-    if version > FORMAT:
+    if version > BFLOAT16_FORMAT:
         raise ValueError(
-            f"{source} has format {version}, and this mxrec reads up to format {FORMAT}; "
+            f"{source} has format {version}, and this mxrec reads up to format {BFLOAT16_FORMAT}; "
             "use a newer mxrec"
         )
 

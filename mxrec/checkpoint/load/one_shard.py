@@ -65,14 +65,20 @@ class Restoration:
         shard, shards = shard_of(self._table)
         self._rows = Merged(chain, "rows", shard, shards)
         self.row_count = self._rows.count
-        if self._rows.count > table.slice_dev_vocab_size:
+        spec = self._table.spec
+        room = -(-spec.capacity // shards)
+        if self._rows.count > room:
             where = f" for rank {shard} of {shards}" if shards > 1 else ""
+            size = "ssd_vocabulary_size" if spec.ssd_vocabulary_size else "device_vocabulary_size"
             raise ValueError(
                 f"{self._table.about}{source} has {self._rows.count} rows{where}, but there is "
-                f"room for {table.slice_dev_vocab_size}; raise device_vocabulary_size to at least "
-                f"{self._rows.count * shards}"
+                f"room for {room}; raise {size} to at least "
+                f"{self._rows.count * shards - spec.capacity + getattr(spec, size)}"
             )
         self._waiting = Merged(chain, "waiting", shard, shards)
+        self._rounds = spec.storage_dtype == "bfloat16" and any(
+            each.header.exact_state is None for link in chain for each in link
+        )
         self._stored = NO_PROGRESS
         if chain:
             self._stored = _progress([each.header for each in chain[-1]], shard, shards)
@@ -86,7 +92,8 @@ class Restoration:
             # The next update starts the state, as in a new table. Deltas cannot express that.
             counters = {**progress.counters, "step": 0}
             progress, base = Progress(counters, progress.latest_now, "", ()), ""
-        with contents.restore(progress, base) as restore:
+        # Rows that were rounded on their way in differ from the stored ones, as no delta would say.
+        with contents.restore(progress, "" if self._rounds else base) as restore:
             self.began = True
             self._fill(restore, progress, advance)
         rule = self._table.rule

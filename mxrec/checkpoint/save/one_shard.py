@@ -46,7 +46,12 @@ class Writer:
         self._paths: list[str] = []
 
     def fix_everywhere(self, reserve: Callable[[int], bool]) -> bool:
-        """Sets the shard's contents aside, if every rank can `reserve` the bytes of a copy."""
+        """Sets the shard's contents aside, if every rank can `reserve` the bytes of a copy.
+
+        Rows on a disk are never set aside, since that could bring them all into memory.
+        """
+        if self._table.spec.ssd_vocabulary_size:
+            return False
 
         def fix(base: str) -> dict[str, Any]:
             self._snapshot = None
@@ -88,7 +93,7 @@ class Writer:
 
     def _write_live(self, base: str) -> dict[str, Any]:
         while self._paths:  # Of a delta that the other ranks could not match.
-            os.unlink(self._paths.pop())
+            files.discard(self._paths.pop())
         with self._contents.snapshot(base) as snapshot:
             entry = self._stream(snapshot, shown=lockstep.is_first())
         overlap.for_each(self._paths, files.sync)  # Training has the table back by now.

@@ -1,0 +1,62 @@
+// Frames: which slots have their rows in a tier that is smaller than the table, and where.
+//
+// A frame is the room for one row. Every frame always belongs to a slot, at first to that of its
+// own number, and both maps are stored as differences from that. So a table that has never outgrown
+// the tier has nothing to look up, and zeroed memory is a valid state.
+//
+// A slot gets a frame by taking another's. The choice changes no number, only the speed: a hand
+// sweeps the frames, and of each few it takes the one whose id is least used, by the index's own
+// records, so that a hit costs no bookkeeping. Its shard's lock guards it.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/base/memory.h"
+#include "core/base/span.h"
+#include "core/index/index.h"
+#include "core/storage/row_store.h"
+
+namespace mxrec {
+
+class Frames {
+ public:
+  Frames(const Index& index, int64_t count);
+
+  int64_t count() const { return count_; }
+  int64_t bytes() const { return frames_.bytes() + slots_.bytes(); }
+  void Grow(int64_t slots);
+  void Reset();
+
+  // Whether every slot in use has the frame of its own number.
+  bool AreSlots() const { return !moved_ && index_.rows().slot_end() <= count_; }
+
+  // A slot's frame, or kAbsent.
+  int32_t Of(int32_t slot) const {
+    const int32_t frame = frames_[slot] ^ slot;
+    return frame < count_ ? frame : kAbsent;
+  }
+  int32_t SlotOf(int32_t frame) const { return slots_[frame] ^ frame; }
+
+  // Puts frames in place of slots, but for negative ones. Gives where the slots that have none
+  // were, and leaves those as they are.
+  std::vector<int32_t> Translate(Span<int32_t> slots) const;
+
+  // The distinct slots of a ticket that have no frame.
+  std::vector<int32_t> Missing(const Ticket& ticket) const;
+
+  // That many frames to take, those of slots that are not in use first.
+  std::vector<int32_t> Choose(int64_t wanted, Latest latest);
+  // The frame's slot so far is left with none.
+  void Give(int32_t frame, int32_t slot);
+
+ private:
+  const Index& index_;
+  const int64_t count_;
+  Array<int32_t> frames_;  // By slot.
+  Array<int32_t> slots_;   // By frame.
+  int64_t hand_ = 0;
+  bool moved_ = false;
+};
+
+}  // namespace mxrec
