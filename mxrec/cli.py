@@ -35,6 +35,10 @@ def _run(arguments: argparse.Namespace) -> int:
         from mxrec import doctor
 
         return doctor.run(arguments.config)
+    if arguments.command == "push":
+        from mxrec.serving.push import push
+
+        return push(arguments)
     from mxrec.checkpoint.offline import commands
 
     return getattr(commands, arguments.command)(arguments)
@@ -58,6 +62,23 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("table", help="the table's name")
     export.add_argument(
         "output", help="NAME.npz, or NAME.tsv for TensorBoard's projector (and NAME.metadata.tsv)"
+    )
+    push = commands.add_parser(
+        "push",
+        help="keep running servers at a checkpoint folder's newest step",
+        description="push: keep the tables of servers that speak TensorFlow Serving's predict API "
+        "at a folder's newest step. Their model must be an export with updatable=True.",
+    )
+    push.add_argument("folder", help="the folder that was given to save, or a Saver's prefix")
+    push.add_argument(
+        "urls",
+        nargs="+",
+        metavar="URL",
+        help="one for each server: http://HOST:PORT/v1/models/NAME or grpc://HOST:PORT/NAME",
+    )
+    push.add_argument("--once", action="store_true", help="end when all have the newest step")
+    push.add_argument(
+        "--poll-secs", type=float, default=0.5, metavar="S", help="between looks (default: 0.5)"
     )
     examine = commands.add_parser("doctor", help="check that this installation trains a table")
     examine.add_argument("--config", metavar="FILE", help="the TOML file for mxrec.init")

@@ -7,10 +7,18 @@ on arrays from anywhere, and the rest on arrays in folders.
 from typing import TYPE_CHECKING
 
 import mxrec
+from mxrec.checkpoint.offline.changes import read_changes
 from mxrec.checkpoint.offline.reading import read_table
 from mxrec.checkpoint.storage.opening import latest_step
 
-__all__ = ["CheckpointHook", "EmbeddingTableSaver", "Saver", "latest_step", "read_table"]
+__all__ = [
+    "CheckpointHook",
+    "EmbeddingTableSaver",
+    "Saver",
+    "latest_step",
+    "read_changes",
+    "read_table",
+]
 
 if TYPE_CHECKING:
     from mxrec.checkpoint.savers.hook import CheckpointHook

@@ -11,9 +11,8 @@ import logging
 import os
 import tempfile
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
@@ -22,12 +21,15 @@ from mxrec.checkpoint.load import one_shard
 from mxrec.checkpoint.load.matching import Matching
 from mxrec.checkpoint.offline import reading
 from mxrec.checkpoint.savers.tf_saver import Saver, matching_of
-from mxrec.checkpoint.storage.folder import check_local
+from mxrec.checkpoint.storage import paths, trees
 from mxrec.checkpoint.storage.opening import Opened, Place
 from mxrec.estimator import internals
+from mxrec.estimator.warm_start import exported_tables
 from mxrec.lookup.reader import Read, substituting
 from mxrec.runtime import compat
-from mxrec.serving import frozen, pruning
+from mxrec.serving import frozen, pruning, updatable
+from mxrec.serving.layouts import Options, Source
+from mxrec.serving.publishing import GRAPH_FILES
 from mxrec.table.registry import get_existing_tables, get_init_hashtable_op
 from mxrec.table.table import InnerTable
 
@@ -37,29 +39,38 @@ _LOG = logging.getLogger("mxrec")
 class Export:
     """One export, which rank 0 alone makes."""
 
-    def __init__(self) -> None:
-        self._matching = Matching()
+    def __init__(self, options: Options) -> None:
+        self._options, self._matching = options, Matching()
+        self._signatures: dict[str, Any] = {}
         self._frozen: dict[InnerTable, frozen.FrozenTable] = {}
         self._initializers: list[str] = []
 
     def run(self, stock: Callable[[str], Any], base: Any) -> str:
         """Gives the new folder in `base`, which appears complete or not at all."""
-        base = check_local("export_dir_base", os.fsdecode(base))
-        os.makedirs(base, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".mxrec-export-", dir=base) as workspace:
+        base = paths.check("export_dir_base", os.fsdecode(base))
+        beside = None if paths.is_url(base) else base
+        if beside:
+            os.makedirs(base, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".mxrec-export-", dir=beside) as workspace:
             with substituting(self._read):
                 made = Path(os.fsdecode(stock(workspace)))
+            frozen.release_fed_arrays()
             self._prune(made)
             version = int(made.name)
-            while os.path.lexists(os.path.join(base, str(version))):
+            while paths.is_there(os.path.join(base, str(version))):
                 version += 1
-            os.rename(made, os.path.join(base, str(version)))
-        return os.path.join(base, str(version))
+            target = os.path.join(base, str(version))
+            if beside:
+                os.rename(made, target)
+            else:
+                trees.upload(made, target, GRAPH_FILES)
+        return target
 
     def _read(self, read: Read) -> tf.Tensor:
         if read.table not in self._frozen:
             with tf.init_scope(), tf.name_scope(None):
-                self._frozen[read.table] = frozen.FrozenTable(read.table, _unlisted_variable)
+                made = updatable.exported_table(read.table, self._options, _unlisted_variable)
+            self._frozen[read.table] = made
         return self._frozen[read.table].read(read)
 
     def saver(self, of_model: Saver) -> tf.train.Saver:
@@ -67,7 +78,9 @@ class Export:
         of_model.build()
         self._matching = matching_of(of_model)
         saved = internals.saved_variables(of_model) or compat.all_saveables()
-        own = [variable for table in self._frozen.values() for variable in (table.ids, table.rows)]
+        self._options.check_tables(len(self._frozen))
+        self._signatures = updatable.signature_defs(list(self._frozen.values()))
+        own = [v for table in self._frozen.values() for v in table.variables.values()]
         for variable in own:
             tf.add_to_collection(tf.GraphKeys.GLOBAL_VARIABLES, variable)
         self._initializers = [op.name for op in get_init_hashtable_op()]
@@ -78,7 +91,7 @@ class Export:
             place = Place(os.fsdecode(prefix), "checkpoint_path")
             if not self._frozen:
                 return
-            if frozen.is_export(place.path):
+            if exported_tables(place.path):
                 raise ValueError(
                     f"there is no checkpoint to export, only the export {place.path} to warm-start "
                     "from; call train first"
@@ -93,37 +106,45 @@ class Export:
         return _ExportSaver([*saved, *own], restore)
 
     def _values(self, opened: Opened | None, live: Sequence[str]) -> Iterator[tuple[Any, Any]]:
-        for table, variables in self._frozen.items():
-            ids = np.zeros(0, np.int64)
-            chunks: Iterable[np.ndarray] = ()
-            name = opened and self._matching.stored_name(
-                table.spec.name, opened.folder, opened.manifest, live
-            )
-            if not name and table.spec.weights is not None:
-                ids, chunks = table.spec.weights.ids, [table.spec.weights.rows]
-            elif opened and name:
-                links = opened.folder.chain(opened.manifest, name)
-                source = opened.folder.describe(opened.step)
-                one_shard.check_dimension(table, [link.shards for link in links], source)
-                rows, _ = reading.stored_rows(opened, name)
-                ids = np.concatenate([ids, *(chunk["ids"] for chunk in rows.chunks(["ids"]))])
-                chunks = (chunk["values"] for chunk in rows.chunks(["ids", "values"]))
-            if not len(ids):
+        for table, exported in self._frozen.items():
+            source, count, saved_as = self._rows(table, opened, live)
+            if not count:
                 _LOG.warning(
                     "%sthe checkpoint has no row of it, so the export gives default_value for "
                     "every id; train it first, or export another checkpoint",
                     table.about,
                 )
-            yield from zip((variables.ids, variables.rows), frozen.arrange(table, ids, chunks))
+            for part, value in exported.values(source, saved_as).items():
+                yield exported.variables[part], value
+
+    def _rows(
+        self, table: InnerTable, opened: Opened | None, live: Sequence[str]
+    ) -> tuple[Source, int, str]:
+        """A table's rows, their number, and the base name of the save that has them as its."""
+        name = opened and self._matching.stored_name(
+            table.spec.name, opened.folder, opened.manifest, live
+        )
+        if not (opened and name):
+            given = table.spec.weights
+            chunks = [] if given is None else [{"ids": given.ids, "values": given.rows}]
+            return lambda _: chunks, 0 if given is None else len(given.ids), ""
+        links = opened.folder.chain(opened.manifest, name)
+        described = opened.folder.describe(opened.step)
+        one_shard.check_dimension(table, [link.shards for link in links], described)
+        rows, _ = reading.stored_rows(opened, name)
+        saved_as = opened.manifest.save.base_name() if name == table.spec.name else ""
+        return rows.chunks, rows.count, saved_as
 
     def _prune(self, folder: Path) -> None:
         model = SavedModel()
-        binary, text = folder / "saved_model.pb", folder / "saved_model.pbtxt"
+        binary, text = (folder / name for name in GRAPH_FILES)
         if binary.exists():
             model.ParseFromString(binary.read_bytes())
         else:
             text_format.Parse(text.read_bytes(), model)
         for meta_graph in model.meta_graphs:
+            for name, signature in self._signatures.items():
+                meta_graph.signature_def[name].CopyFrom(signature)
             pruning.keep_what_is_served(meta_graph, self._initializers)
         if binary.exists():
             binary.write_bytes(model.SerializeToString())

@@ -19,7 +19,7 @@ from mxrec.checkpoint.load.all_ranks import Loading
 from mxrec.checkpoint.load.matching import Matching
 from mxrec.distributed import lockstep
 from mxrec.runtime import checks
-from mxrec.serving.frozen import is_export, variable_names
+from mxrec.serving import layouts
 from mxrec.specs.contents import NO_PROGRESS
 from mxrec.table.table import StaticEmbTable, inner_of
 
@@ -79,7 +79,7 @@ class WarmStart:
             kinds.setdefault(kind, []).append(table)
         for (trainable, keep_state), tables in kinds.items():
             missing = self._own.missing if trainable else "empty"
-            if is_export(self._prefix):
+            if exported_tables(self._prefix):
                 for table in tables:
                     read = functools.partial(self._from_export, table, sess, missing)
                     lockstep.together("warm start: reading the export", read)
@@ -93,20 +93,25 @@ class WarmStart:
 
     def _from_export(self, table: StaticEmbTable, sess: tf.Session, missing: str) -> None:
         """An export has ids and rows alone, so the rest starts anew."""
-        stored = dict(tf.train.list_variables(self._prefix))
+        stored = exported_tables(self._prefix)
         name = self._renamed.get(table.name, table.name)
-        if name == table.name and variable_names(name)[0] not in stored:
+        if name == table.name and name not in stored:
             name = self._own.formerly.get(name, name)
-        of_ids, of_rows = variable_names(name)
-        if of_ids not in stored:
+        if name not in stored:
             if missing == "empty" and name == table.name:
                 return
             raise ValueError(
                 f'{checks.about(table.name)}the export {self._prefix} has no table "{name}"; leave '
                 'it out of vars_to_warm_start, or pass missing="empty"'
             )
-        ids = tf.train.load_variable(self._prefix, of_ids)[:-1]
-        rows = tf.train.load_variable(self._prefix, of_rows)[: len(ids)]
+        if stored[name].quantize and lockstep.is_first():
+            _LOG.warning(
+                "%sthe export %s has its rows rounded to %s; to start from the exact ones, "
+                "warm-start from a checkpoint",
+                *(checks.about(table.name), self._prefix, stored[name].quantize),
+            )
+        load = functools.partial(tf.train.load_variable, self._prefix)
+        ids, rows = layouts.stored_rows(name, stored[name], load)
         lengths = {**dict.fromkeys(GROUPS, 0), "rows": len(ids)}
         header = Header(rows.shape[1], len(ids), NO_PROGRESS, lengths)
         arrays = {name: np.zeros(shape, dtype) for name, (dtype, shape) in header.arrays().items()}
@@ -114,6 +119,11 @@ class WarmStart:
         arrays.update({"rows.ids": ids, "rows.values": rows, "rows.times": times})
         shard = {"format": FORMAT, **header.to_json()}, arrays
         packing.unpack(table, [shard], f"the export {self._prefix}", sess)()
+
+
+def exported_tables(prefix: str) -> dict[str, layouts.Options]:
+    """The tables of a checkpoint that is the variables of an export, and none of any other."""
+    return layouts.tables_among(name for name, _ in tf.train.list_variables(prefix))
 
 
 def _variable_name(table: StaticEmbTable) -> str:

@@ -21,6 +21,7 @@ from mxrec.estimator.warm_start import WarmStart
 from mxrec.lifecycle import get_rank_id, get_rank_size
 from mxrec.lookup.embeddings import get_sparse_embedding
 from mxrec.runtime import checks
+from mxrec.serving.layouts import Options
 from mxrec.session import session_config
 from mxrec.table.registry import get_existing_tables
 from mxrec.table.shards import initialized_contents
@@ -46,6 +47,7 @@ class WithTables(internals.EstimatorHooks):
       *arguments, **keywords: those of the other class.
       full_every, evict, missing, rename: as for `mxrec.Saver`.
       save_on_sigterm: once any rank has had SIGTERM, `train` saves and returns.
+      updatable, quantize: as for `mxrec.export_saved_model`, in every export, the exporters' too.
 
     Raises:
       ValueError: an argument is wrong, or a saver of the model's would leave the tables behind.
@@ -66,11 +68,14 @@ class WithTables(internals.EstimatorHooks):
         missing: str = "error",
         rename: Mapping[str, str] | None = None,
         save_on_sigterm: bool = False,
+        updatable: bool = False,
+        quantize: str | None = None,
         **keywords: Any,
     ) -> None:
         self._of_tables: dict[str, Any] = dict(zip(_DEFAULTS, (full_every, evict, missing, rename)))
         Pairs(None, **self._of_tables)  # Checks them now.
         self._save_on_sigterm = checks.boolean("save_on_sigterm", save_on_sigterm)
+        self._export_options = Options.checked(updatable, quantize)
         self._exporting: Export | None = None
         self._has_warned = False
         super().__init__(*arguments, **keywords)
@@ -89,6 +94,16 @@ class WithTables(internals.EstimatorHooks):
         # BestExporter reads rank 0's summaries, and must find the same ones on every rank.
         lockstep.together("estimator: ending the evaluation", lambda: None)
         return results
+
+    def export_saved_model(self, *arguments: Any, **keywords: Any) -> bytes:
+        """As the Estimator's. The keywords `updatable` and `quantize` hold for this one alone."""
+        usual = self._export_options
+        given = (keywords.pop(name, value) for name, value in usual._asdict().items())
+        self._export_options = Options.checked(*given)
+        try:
+            return super().export_saved_model(*arguments, **keywords)  # type: ignore[misc]
+        finally:
+            self._export_options = usual
 
     def _summary_dir(self) -> str:
         rank = get_rank_id()
@@ -207,7 +222,7 @@ class WithTables(internals.EstimatorHooks):
         modes = [mode for mode, receiver in receivers.items() if receiver]
         if modes != [_MODES.PREDICT]:
             raise checks.refuse("the modes of an export with tables", "PREDICT alone", modes)
-        self._exporting = export = Export()
+        self._exporting = export = Export(self._export_options)
         try:
             path = lockstep.on_first("estimator: exporting", lambda: export.run(stock, base))
         finally:
@@ -222,7 +237,7 @@ class Estimator(WithTables, tf.estimator.Estimator):
     Args:
       *arguments, **keywords: those of `tf.estimator.Estimator`. The `model_fn` makes its tables
         with `mxrec.get_embedding_table`, and needs no hook or saver.
-      full_every, evict, missing, rename, save_on_sigterm: as for `WithTables`.
+      full_every, evict, missing, rename, save_on_sigterm, updatable, quantize: as for `WithTables`.
 
     Raises:
       ValueError: an argument is wrong, or the config has parameter servers or a strategy.

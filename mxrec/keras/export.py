@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -13,16 +13,25 @@ from mxrec.keras.versions import declared_input, keras, spec_of
 from mxrec.lookup.reader import Read, substituting
 from mxrec.runtime import checks
 from mxrec.runtime.scopes import HOST
-from mxrec.serving import graphs
+from mxrec.serving import graphs, updatable
 from mxrec.serving.frozen import FrozenTable
-from mxrec.serving.publishing import Servable, publish
+from mxrec.serving.layouts import ALIGNMENT, Options
+from mxrec.serving.publishing import Rows, Servable, publish
 from mxrec.serving.signatures import dense_components
 from mxrec.table.table import InnerTable
 
 _SPECS = (tf.TensorSpec, tf.SparseTensorSpec, tf.RaggedTensorSpec)
 
 
-def export_saved_model(model: keras.Model, export_dir: Any, input_signature: Any = None) -> None:
+def export_saved_model(
+    model: keras.Model,
+    export_dir: Any,
+    input_signature: Any = None,
+    *,
+    updatable: bool = False,
+    quantize: str | None = None,
+    assets_extra: Mapping[str, Any] | None = None,
+) -> None:
     """Writes a SavedModel of stock TensorFlow ops that gives what `model.predict` gives.
 
     The loaded object has `serve(inputs)`, which takes and gives what the model does, and the
@@ -34,17 +43,38 @@ def export_saved_model(model: keras.Model, export_dir: Any, input_signature: Any
       input_signature: the model's input, with a `tf.TensorSpec`, `tf.RaggedTensorSpec` or
         `tf.SparseTensorSpec` for each tensor. The default comes from its `keras.Input`s or, for a
         subclassed model, from its first call, with a batch of any size.
+      updatable, quantize, assets_extra: as for `mxrec.export_saved_model`.
+
+    Raises:
+      ValueError: an argument is wrong, the model's inputs are not known, or it needs an op that
+        cannot be served.
+
+    >>> import keras
+    >>> ids = keras.Input((), dtype="int64", name="ids")
+    >>> layer = mxrec.keras.layers.Embedding(2, 100, weights=([7], [[1.0, 2.0]]))
+    >>> mxrec.keras.export_saved_model(keras.Model(ids, layer(ids)), "export")
+    >>> loaded = tf.saved_model.load_v2("export")
+    >>> loaded.serve(np.array([7, 8])).numpy().tolist()
+    [[1.0, 2.0], [0.0, 0.0]]
     """
-    publish(export_dir, None, lambda: _KerasModel(model, input_signature))
+    publish(
+        export_dir,
+        None,
+        lambda options: _KerasModel(model, input_signature, options),
+        updatable=updatable,
+        quantize=quantize,
+        assets_extra=assets_extra,
+    )
 
 
 class _KerasModel(Servable):
-    def __init__(self, model: Any, specs: Any) -> None:
+    def __init__(self, model: Any, specs: Any, options: Options) -> None:
         if not isinstance(model, keras.Model):
             raise checks.refuse("model", "a Keras model", model)
         specs = _default_specs(model) if specs is None else specs
         if not all(isinstance(spec, _SPECS) for spec in tf.nest.flatten(specs)):
             raise checks.refuse("input_signature", "the model's input as tf.TensorSpecs", specs)
+        self._options = options
         self._frozen: dict[InnerTable, FrozenTable] = {}
 
         @tf.function(autograph=False)
@@ -56,32 +86,48 @@ class _KerasModel(Servable):
         graph = serve.graph.as_graph_def()
         graphs.check_servable(graph, graph.node)
         self.tables = list(self._frozen)
-        self._signature = _signature(serve, specs, _input_names(model, specs))
+        self._signatures = {"serving_default": _signature(serve, specs, _input_names(model, specs))}
+        request = tf.TensorSpec([None], tf.string, "request")
+        for name, signature in updatable.signatures(list(self._frozen.values())).items():
+            function = tf.function(signature, autograph=False)
+            self._signatures[name] = function.get_concrete_function(request)
         # Only what the trace reads is saved, which leaves out the optimizer.
         self._root = tf.Module()
         self._root.serve = tf.function(lambda inputs: serve(inputs), [specs], autograph=False)
         self._root.weights = list(serve.variables)
+        self._root.tables = [dict(table.variables) for table in self._frozen.values()]
         self._root.vocabularies = _resources(model, serve.captured_inputs)
 
     def _read(self, read: Read) -> tf.Tensor:
         if read.table not in self._frozen:
             with tf.init_scope(), tf.device(HOST):
-                self._frozen[read.table] = FrozenTable(read.table, _empty_variable)
+                self._frozen[read.table] = updatable.exported_table(
+                    read.table, self._options, _empty
+                )
         return self._frozen[read.table].read(read)
 
-    def write(self, path: str, contents: Callable[[InnerTable], Sequence[np.ndarray]]) -> None:
-        variables = [v for table in self._frozen.values() for v in (table.ids, table.rows)]
+    def write(self, path: str, rows: Rows) -> None:
         try:
             for table, frozen in self._frozen.items():
-                for variable, value in zip((frozen.ids, frozen.rows), contents(table)):
-                    variable.assign(value)
-            tf.saved_model.save(self._root, path, {"serving_default": self._signature})
+                for part, value in frozen.values(*rows(table)).items():
+                    frozen.variables[part].assign(_shared(value), read_value=False)
+            tf.saved_model.save(self._root, path, self._signatures)
         finally:
-            for variable in variables:  # The traces that hold them may live on.
+            # The traces that hold them may live on.
+            for variable in (
+                v for table in self._frozen.values() for v in table.variables.values()
+            ):
                 variable.assign(tf.zeros([0, *variable.shape[1:]], variable.dtype))
 
 
-def _empty_variable(dtype: tf.DType, shape: list[Any], name: str) -> tf.Variable:
+def _shared(array: np.ndarray) -> Any:
+    """A tensor on the array's own memory, if possible. Newer TensorFlows would copy it twice."""
+    if array.size and array.ctypes.data % ALIGNMENT == 0 and hasattr(array, "__dlpack__"):
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+    return array
+
+
+def _empty(dtype: tf.DType, shape: list[Any], name: str) -> tf.Variable:
     return tf.Variable(tf.zeros([0, *shape[1:]], dtype), False, name=name, shape=shape)
 
 

@@ -1,65 +1,84 @@
-"""A table that stands still, in stock ops: sorted ids, a binary search and a gather.
+"""A table that stands still, in stock ops: a perfect hash and gathers.
 
-Both arrays are variables, so they go into the variables file and not the graph, which is capped at
+Its arrays are variables, so they go into the variables file and not the graph, which is capped at
 2 GB. Unlike a hash table, they need no initializer and no second copy when the model is loaded.
 """
 
 from __future__ import annotations
 
-import re
-from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, List
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.checkpoint import signals
-from mxrec.distributed import world
+from mxrec.ascend.session import host_config
 from mxrec.lookup.reader import Read, clip_rows
-from mxrec.runtime import checks, compat, tensors
-from mxrec.specs.contents import Contents
-from mxrec.table.shards import shard_of
+from mxrec.runtime import compat
+from mxrec.serving import index
+from mxrec.serving.layouts import Arrays, Layout, Source
 from mxrec.table.table import InnerTable
 
-_CHUNK_BYTES = 2**22
-_RUN_BYTES = 2**28
+# Given a type, a shape whose first axis has no fixed length, and a name, gives a variable.
+Make = Callable[[tf.DType, List[Any], str], Any]
+
+_RUN_BYTES = 2**26
 
 
-def variable_names(table_name: str) -> tuple[str, str]:
-    return f"mxrec_{table_name}/ids", f"mxrec_{table_name}/rows"
+def _shift(values: tf.Tensor, bits: int) -> tf.Tensor:
+    shifted = tf.bitwise.right_shift(tf.cast(values, tf.uint64), tf.cast(bits, tf.uint64))
+    return tf.cast(shifted, tf.int64)
 
 
-def is_export(prefix: str) -> bool:
-    """Whether a checkpoint is the variables of an Estimator's export with tables."""
-    names = (name for name, _ in tf.train.list_variables(prefix))
-    return any(re.fullmatch(variable_names("[^/]+")[0], name) for name in names)
+def find(ids: tf.Tensor, directory: tf.Tensor, id_in: Callable[[tf.Tensor], Any]) -> tf.Tensor:
+    """The slot of each id, or the default row's. `id_in` gives the ids that some slots hold."""
+    slots = index.locate(
+        ids, directory[0], directory[1], lambda at: tf.gather(directory, at), _shift
+    )
+    return compat.where(tf.equal(id_in(slots), ids), slots, directory[2])
 
 
 class FrozenTable:
-    """The variables of one table, as `arrange` fills them.
+    """One table of an export.
 
-    For a table of `n` rows, `ids` has the greatest int64 after its `n`, so that a search always
-    ends on an entry; and `rows` has the default row and a row of zeros after its `n`.
+    Attributes:
+      variables: by part, as `values` fills them.
     """
 
-    def __init__(self, table: InnerTable, make: Callable[[tf.DType, list[Any], str], Any]) -> None:
-        """`make(dtype, shape, name)` gives a variable, whose first axis has no fixed length."""
-        self._max_norm = table.spec.max_norm
-        of_ids, of_rows = variable_names(table.spec.name)
-        self.ids = make(tf.int64, [None], of_ids)
-        self.rows = make(tf.float32, [None, table.spec.dimension], of_rows)
+    def __init__(self, table: InnerTable, quantize: str | None, make: Make) -> None:
+        spec = table.spec
+        self.layout = Layout(spec.name, spec.dimension, float(spec.default_value), quantize)
+        self._max_norm = spec.max_norm
+        self.variables = {
+            part: make(tf.as_dtype(dtype), [None, *rest], self.layout.variable(part))
+            for part, (dtype, *rest) in self._parts().items()
+        }
+
+    def _parts(self) -> dict[str, tuple[Any, ...]]:
+        """Each variable's type, and its shape but for the first axis."""
+        columns = {column.name: (column.dtype, column.width) for column in self.layout.columns}
+        return {"directory": (np.int64,), "ids": (np.int64,), **columns}
+
+    def values(self, source: Source, saved_as: str) -> Arrays:
+        """`saved_as` is the base name of the save that has just these rows, or empty."""
+        return self.layout.plain(source)
+
+    def _gather(self, ids: tf.Tensor, left_out: tf.Tensor | None) -> tuple[list[Any], tf.Tensor]:
+        """The ids' columns, which are zeros for those left out, and which are the default row."""
+        stored = {part: variable.read_value() for part, variable in self.variables.items()}
+        size = stored["directory"][2]
+        slots = find(ids, stored["directory"], lambda at: tf.gather(stored["ids"], at))
+        if left_out is not None:
+            slots = compat.where(left_out, size + 1, slots)
+        columns = [tf.gather(stored[column.name], slots) for column in self.layout.columns]
+        return columns, tf.equal(slots, size)
 
     def read(self, read: Read) -> tf.Tensor:
         """The result of a read that is not training."""
-        known = self.ids.read_value()
-        size = tf.size(known) - 1
-        places = tf.searchsorted(known, read.ids)
-        places = compat.where(tf.equal(tf.gather(known, places), read.ids), places, size)
-        if read.counts is not None:
-            places = compat.where(read.counts > 0, places, size + 1)
+        left_out = None if read.counts is None else read.counts <= 0
         if read.padding_id is not None:
-            places = compat.where(tf.equal(read.ids, read.padding_id), size + 1, places)
-        rows = self.rows.sparse_read(places)
+            is_padding = tf.equal(read.ids, read.padding_id)
+            left_out = is_padding if left_out is None else left_out | is_padding
+        rows = self._decode(*self._gather(read.ids, left_out))
         if self._max_norm is not None:
             rows = clip_rows(rows, self._max_norm)
         if read.weights is not None:
@@ -68,6 +87,18 @@ class FrozenTable:
             return rows
         bags = tf.ragged.row_splits_to_segment_ids(read.splits)
         return tf.unsorted_segment_sum(rows, bags, tf.size(read.splits) - 1)
+
+    def _decode(self, columns: list[tf.Tensor], is_default: tf.Tensor) -> tf.Tensor:
+        layout = self.layout
+        if layout.quantize == "int8":
+            return tf.cast(columns[1], tf.float32) * columns[0][:, :1] + columns[0][:, 1:]
+        if layout.quantize is None:
+            return columns[0]
+        rows = tf.cast(tf.bitcast(columns[0], tf.bfloat16), tf.float32)
+        default = np.full((1, 1), layout.default_value, np.float32)
+        if layout.decode(layout.encode(default)) == default:
+            return rows
+        return compat.where(is_default[:, None], default, rows)
 
 
 def fed_variable(
@@ -94,49 +125,7 @@ def fill(sess: tf.Session, values: Iterable[tuple[Any, np.ndarray]]) -> None:
     sess.run(initializers, feeds)
 
 
-def _chunk_rows(table: InnerTable) -> int:
-    return _CHUNK_BYTES // (4 * table.spec.dimension + 8)
-
-
-def write_shard(table: InnerTable, contents: Contents, folder: Path) -> None:
-    """Leaves this rank's ids and rows in a folder, where `merge_shards` finds them."""
-    contents.warn_if_never_filled("an export")
-    shard, _ = shard_of(table)
-    if shard != world.communicator().rank:  # A copy of rank 0's.
-        return
-    ids, rows = (folder / f"{shard}.{column}" for column in ("ids", "rows"))
-    with contents.snapshot() as snapshot, ids.open("wb") as of_ids, rows.open("wb") as of_rows:
-        for chunk in snapshot.rows(_chunk_rows(table)):
-            signals.safe_point()
-            of_ids.write(chunk["ids"].data)
-            of_rows.write(chunk["values"].data)
-
-
-def merge_shards(table: InnerTable, folder: Path) -> Sequence[np.ndarray]:
-    """The values of a `FrozenTable`'s `ids` and `rows`."""
-    dim, step = table.spec.dimension, _chunk_rows(table)
-    shards = range(shard_of(table)[1])
-
-    def chunks() -> Iterator[np.ndarray]:
-        for shard in shards:
-            with (folder / f"{shard}.rows").open("rb") as file:
-                while file.peek(1):
-                    yield np.frombuffer(file.read(4 * dim * step), np.float32).reshape(-1, dim)
-
-    ids = np.concatenate([np.fromfile(str(folder / f"{shard}.ids"), np.int64) for shard in shards])
-    return arrange(table, ids, chunks())
-
-
-def arrange(
-    table: InnerTable, ids: np.ndarray, chunks: Iterable[np.ndarray]
-) -> Sequence[np.ndarray]:
-    """The values of a `FrozenTable`'s `ids` and `rows`, given rows in the order of `ids`."""
-    order = np.argsort(ids)
-    places = np.empty_like(order)
-    places[order] = np.arange(len(ids))
-    rows = tensors.aligned((len(ids) + 2, table.spec.dimension), np.float32)
-    rows[-2], rows[-1] = table.spec.default_value, 0.0
-    for chunk in chunks:
-        rows[places[: len(chunk)]] = chunk
-        places = places[len(chunk) :]
-    return np.append(ids[order], np.int64(checks.INT64_MAX)), rows
+def release_fed_arrays() -> None:
+    """TensorFlow holds on to the arrays of a closed session until some session next runs."""
+    with tf.Graph().as_default(), tf.Session(config=host_config()) as sess:
+        sess.run(tf.no_op())

@@ -8,6 +8,9 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.backends import op_types
 
+# How the shared names of an updatable export's hash tables begin. They are meant to start empty.
+OVERLAY_PREFIX = "mxrec_overlay_"
+
 # Each reason goes with a test of an op's type.
 _NOT_STOCK: dict[Callable[[str], bool], str] = {
     op_types.talks_to_ranks: "it talks to other ranks; export the tensor that it is given",
@@ -91,11 +94,16 @@ def _refuse(graph: tf.GraphDef, nodes: Sequence[tf.NodeDef], reasons: Mapping[An
     inner = [node for function in called_functions(graph, nodes) for node in function.node_def]
     for applies, reason in reasons.items():
         for node in [*nodes, *inner]:
-            if applies(node.op):
+            if applies(node.op) and not _is_overlay(node):
                 raise ValueError(
                     f'the outputs need the op "{node.name}" ({node.op}), which cannot be exported: '
                     + reason
                 )
+
+
+def _is_overlay(node: tf.NodeDef) -> bool:
+    name = node.attr["shared_name"].s if "shared_name" in node.attr else b""
+    return name.startswith(OVERLAY_PREFIX.encode())
 
 
 def unplace(node: tf.NodeDef) -> None:

@@ -17,9 +17,11 @@ from mxrec.ascend.session import host_config
 from mxrec.lookup.reader import Read, reads_in
 from mxrec.runtime import checks
 from mxrec.serving import graphs
-from mxrec.serving.frozen import FrozenTable, fed_variable, fill
-from mxrec.serving.publishing import Servable, publish
-from mxrec.serving.signatures import dense_components
+from mxrec.serving.frozen import FrozenTable, fed_variable, fill, release_fed_arrays
+from mxrec.serving.layouts import Options
+from mxrec.serving.publishing import Rows, Servable, publish
+from mxrec.serving.signatures import dense_components, signature_def
+from mxrec.serving.updatable import exported_table, signature_defs
 from mxrec.table.shards import check_session
 from mxrec.table.table import InnerTable
 
@@ -29,7 +31,14 @@ _TENSORS = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor)
 
 
 def export_saved_model(
-    sess: tf.Session, export_dir: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
+    sess: tf.Session,
+    export_dir: Any,
+    inputs: Mapping[str, Any],
+    outputs: Mapping[str, Any],
+    *,
+    updatable: bool = False,
+    quantize: str | None = None,
+    assets_extra: Mapping[str, Any] | None = None,
 ) -> None:
     """Writes a SavedModel of stock TensorFlow ops, in which every lookup is read-only.
 
@@ -42,8 +51,34 @@ def export_saved_model(
       inputs: by name, the dense, sparse or ragged tensors that a request feeds. They need not be
         placeholders.
       outputs: by name, the tensors that it gets back.
+      updatable: adds the signatures by which `LiveModel` and `mxrec push` write rows. Whoever can
+        call the model can then write to it.
+      quantize: `"bfloat16"`, or `"int8"` with a scale and an offset for each row.
+      assets_extra: files for the folder `assets.extra`, as a dict from each name there to its path.
+
+    Raises:
+      ValueError: an argument is wrong, or the outputs need an op that cannot be served.
+      RuntimeError: the session has not initialized a table or variable that they need.
+
+    >>> with tf.Graph().as_default(), tf.Session() as sess:
+    ...     table = mxrec.get_embedding_table("item", 2, 100, weights=([7], [[1.0, 2.0]]))
+    ...     ids = tf.placeholder(tf.int64, [None])
+    ...     outputs = {"rows": mxrec.embedding_lookup(table, ids)}
+    ...     _ = sess.run(mxrec.get_init_hashtable_op())
+    ...     mxrec.export_saved_model(sess, "export", {"ids": ids}, outputs, quantize="bfloat16")
+    >>> model = tf.saved_model.load_v2("export")
+    >>> serve = model.signatures["serving_default"]
+    >>> serve(ids=tf.constant([7, 8], tf.int64))["rows"].numpy().tolist()
+    [[1.0, 2.0], [0.0, 0.0]]
     """
-    publish(export_dir, sess, lambda: _SessionModel(sess, inputs, outputs))
+    publish(
+        export_dir,
+        sess,
+        lambda options: _SessionModel(sess, inputs, outputs, options),
+        updatable=updatable,
+        quantize=quantize,
+        assets_extra=assets_extra,
+    )
 
 
 def _checked(what: str, tensors: Any, graph: tf.Graph) -> dict[str, tf.Tensor]:
@@ -63,12 +98,12 @@ def _arguments(read: Read) -> dict[str, tf.Tensor]:
 
 
 class _SessionModel(Servable):
-    def __init__(self, sess: Any, inputs: Any, outputs: Any) -> None:
+    def __init__(self, sess: Any, inputs: Any, outputs: Any, options: Options) -> None:
         if not hasattr(sess, "run") or not isinstance(getattr(sess, "graph", None), tf.Graph):
             wanted = "a session (for a Keras model, use mxrec.keras.export_saved_model)"
             raise checks.refuse("sess", wanted, sess)
         graph = sess.graph
-        self._sess = sess
+        self._sess, self._options = sess, options
         self._inputs = _checked("inputs", inputs, graph)
         self._outputs = _checked("outputs", outputs, graph)
         if not outputs:
@@ -98,9 +133,10 @@ class _SessionModel(Servable):
         for table in self.tables:
             check_session(table, sess)
 
-    def write(self, path: str, contents: Callable[[InnerTable], Sequence[np.ndarray]]) -> None:
+    def write(self, path: str, rows: Rows) -> None:
         with tf.Graph().as_default():
             renamed, arguments, frozen = self._build_scaffold()
+            signatures = signature_defs(list(frozen.values()))
             saver = tf.train.Saver(allow_empty=True, sharded=True)
             meta_graph = saver.export_meta_graph()
 
@@ -113,7 +149,11 @@ class _SessionModel(Servable):
         with tf.Graph().as_default() as graph, tf.Session(config=host_config()) as sess:
             saver = tf.train.import_meta_graph(meta_graph)
             names = [renamed[variable.name] for variable in self._variables]
-            of_tables = (pair for t, own in frozen.items() for pair in zip(own, contents(t)))
+            of_tables = (
+                (own.variables[part].name, value)
+                for table, own in frozen.items()
+                for part, value in own.values(*rows(table)).items()
+            )
             by_name = {variable.name: variable for variable in tf.global_variables()}
             values = itertools.chain(zip(names, self._values()), of_tables)
             fill(sess, ((by_name[name], value) for name, value in values))
@@ -124,10 +164,9 @@ class _SessionModel(Servable):
                 return copy
 
             inputs, outputs = (
-                {key: _tensor_info(counterpart(tensor)) for key, tensor in tensors.items()}
+                {key: counterpart(tensor) for key, tensor in tensors.items()}
                 for tensors in (self._inputs, self._outputs)
             )
-            method = tf.saved_model.PREDICT_METHOD_NAME
             copied = {node.name for node in self._nodes}
             assets = self._sess.graph.get_collection(tf.GraphKeys.ASSET_FILEPATHS)
             starts = [graph.get_operation_by_name(_SCOPE + name) for name in self._initializers]
@@ -135,13 +174,14 @@ class _SessionModel(Servable):
             builder.add_meta_graph_and_variables(
                 sess,
                 [tf.saved_model.SERVING],
-                {"serving_default": tf.saved_model.build_signature_def(inputs, outputs, method)},
+                {"serving_default": signature_def(inputs, outputs), **signatures},
                 assets_collection=[counterpart(t) for t in assets if t.op.name in copied],
                 main_op=tf.group(starts) if starts else None,
                 strip_default_attrs=True,
                 saver=saver,
             )
             builder.save()
+        release_fed_arrays()
 
     def _values(self) -> list[np.ndarray]:
         try:
@@ -151,8 +191,10 @@ class _SessionModel(Servable):
                 f"the outputs need a variable that the session has not initialized: {error.message}"
             ) from None
 
-    def _build_scaffold(self) -> tuple[dict[str, str], dict[str, str], dict[InnerTable, list[str]]]:
-        """Gives what replaces each tensor, what each stand-in is for, and the frozen variables."""
+    def _build_scaffold(
+        self,
+    ) -> tuple[dict[str, str], dict[str, str], dict[InnerTable, FrozenTable]]:
+        """Gives what replaces each tensor, what each stand-in is for, and the frozen tables."""
         renamed, arguments = {}, {}
         for tensor in self._inputs.values():
             stand_in = tf.placeholder(tensor.dtype, tensor.shape, f"inputs/{tensor.op.name}")
@@ -161,7 +203,9 @@ class _SessionModel(Servable):
             dtype, name = variable.dtype.base_dtype, f"variables/{variable.op.name}"
             is_resource = variable.op.type == "VarHandleOp"
             renamed[variable.name] = fed_variable(dtype, variable.shape, name, is_resource).name
-        frozen = {table: FrozenTable(table, fed_variable) for table in self.tables}
+        frozen = {
+            table: exported_table(table, self._options, fed_variable) for table in self.tables
+        }
         for result, read in self._reads.items():
             with tf.name_scope("lookup"):
                 stand_ins = {}
@@ -169,7 +213,7 @@ class _SessionModel(Servable):
                     stand_ins[key] = tf.placeholder(tensor.dtype, [None], key)
                     arguments[stand_ins[key].op.name] = tensor.name
                 renamed[result] = frozen[read.table].read(read._replace(**stand_ins)).name
-        return renamed, arguments, {key: [t.ids.name, t.rows.name] for key, t in frozen.items()}
+        return renamed, arguments, frozen
 
     def _copy_nodes(
         self, scaffold: tf.GraphDef, arguments: Mapping[str, str], rewired: Callable[[str], str]
@@ -191,12 +235,6 @@ class _SessionModel(Servable):
         for function in scaffold.library.function:
             for node in function.node_def:
                 graphs.unplace(node)
-
-
-def _tensor_info(tensor: tf.Tensor) -> tf.TensorInfo:
-    """As `tf.saved_model.build_tensor_info`, which would log that it is deprecated."""
-    dtype = tensor.dtype.base_dtype.as_datatype_enum
-    return tf.TensorInfo(name=tensor.name, dtype=dtype, tensor_shape=tensor.shape.as_proto())
 
 
 def _initializers_of(graph: tf.Graph, nodes: Sequence[tf.NodeDef]) -> list[str]:

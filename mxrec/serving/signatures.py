@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Any, Iterable, Mapping
 
 import tensorflow.compat.v1 as tf
 
@@ -18,6 +18,40 @@ def dense_components(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         names = [name for name, _ in components]
         raise ValueError(f"the model's inputs, and its outputs, need distinct names, got {names}")
     return dict(components)
+
+
+def signature_def(inputs: Mapping[str, tf.Tensor], outputs: Mapping[str, tf.Tensor]) -> Any:
+    """As `tf.saved_model.predict_signature_def`, which would log that it is deprecated."""
+
+    def infos(tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.TensorInfo]:
+        return {
+            key: tf.TensorInfo(
+                name=tensor.name,
+                dtype=tensor.dtype.base_dtype.as_datatype_enum,
+                tensor_shape=tensor.shape.as_proto(),
+            )
+            for key, tensor in tensors.items()
+        }
+
+    method = tf.saved_model.PREDICT_METHOD_NAME
+    return tf.saved_model.build_signature_def(infos(inputs), infos(outputs), method)
+
+
+def dense_infos(infos: Mapping[str, tf.TensorInfo]) -> dict[str, tf.TensorInfo]:
+    """A stored signature's dense tensors. An Estimator's may have sparse or ragged ones."""
+    dense = {}
+    for key, info in infos.items():
+        if info.HasField("coo_sparse"):
+            for part in ("indices", "values", "dense_shape"):
+                name = getattr(info.coo_sparse, f"{part}_tensor_name")
+                dtype = info.dtype if part == "values" else tf.int64.as_datatype_enum
+                dense[f"{key}_{part}"] = tf.TensorInfo(name=name, dtype=dtype)
+        elif info.name:
+            dense[key] = info
+        else:
+            dense[f"{key}_values"], *splits = info.composite_tensor.components
+            dense.update((f"{key}_row_splits_{i}", each) for i, each in enumerate(splits))
+    return dense
 
 
 def _names_in(name: str, value: Any) -> list[str]:

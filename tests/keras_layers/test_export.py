@@ -83,7 +83,8 @@ def test_exports_give_the_outputs_of_their_models_without_mxrec(tmp_path):
     loaded = tf.saved_model.load(tmp_path / "b")
     assert_close(loaded.serve(forms)["fields"], expected[1]["fields"])
     size = len(rows_of(sequential.layers[0]))
-    assert stored_variables(tmp_path / "a") == sorted([[1], [4, 1], [size + 1], [size + 2, 4]])
+    table = [[size * 3 // 4 + 5], [size + 1], [size + 2, 4]]  # Its directory, ids and rows.
+    assert stored_variables(tmp_path / "a") == sorted([[1], [4, 1], *table])
 
 
 class Traced(keras.Model):

@@ -6,11 +6,13 @@ import tensorflow.compat.v1 as tf
 
 import mxrec
 from mxrec import export_saved_model
+from mxrec.serving import LiveModel
 from tests.conftest import BACKENDS
 from tests.distributed import cases
 from tests.distributed.launch import launch
 from tests.driver import INT64_MAX, INT64_MIN, assert_close, eighths
 from tests.environment import newest_only
+from tests.serving.jobs import Job
 from tests.serving.stock import Request, by_session, serve, stored_variables
 
 KNOWN = np.array([[3, -8, INT64_MIN], [INT64_MAX, 0, 7]], np.int64)
@@ -92,7 +94,7 @@ def composite_model(sess, _):
     return {"sparse": sparse, "ragged": ragged}, values, outputs(), outputs(training=False)
 
 
-def export(model, folder):
+def export(model, folder, **options):
     """Exports a model's training outputs. Gives a request, and what the session answers to it."""
     folder.mkdir(exist_ok=True)
     own = folder / str(mxrec.get_rank_id())
@@ -102,7 +104,7 @@ def export(model, folder):
         pieces = tf.nest.flatten(list(inputs.values()), expand_composites=True)
         feeds = dict(zip(pieces, values.values()))
         sess.graph.finalize()
-        export_saved_model(sess, folder / "export", inputs, training)
+        export_saved_model(sess, folder / "export", inputs, training, **options)
         expected = sess.run(read_only, feeds)
     for file in own.iterdir():
         file.unlink()
@@ -117,7 +119,16 @@ def export_on_each_rank(folder):
         with pytest.raises(ValueError, match="talks to other ranks"):
             outputs = {"sum": mxrec.distributed.allreduce(value)}
             export_saved_model(sess, folder / "sum", {"value": value}, outputs)
-    return exported
+    with cases.session() as sess:
+        job = Job(sess, folder / "live" / "ckpt")
+        job.churn()
+        job.save(1)
+        job.export(folder / "live" / "1", updatable=True)
+        job.put([3])  # Which changes one shard alone.
+        job.export(folder / "live" / "None", updatable=True)
+        job.churn()
+        job.save(2)
+    return (*exported, job.asked(), job.expected())
 
 
 def assert_answers(answer, expected):
@@ -131,19 +142,24 @@ def test_exports_give_the_outputs_of_read_only_lookups_without_mxrec(start, tmp_
     for backend, model in [("native", dense_model), *((b, composite_model) for b in BACKENDS)]:
         start(backend=backend)
         exports.append(export(model, tmp_path / f"{backend} {model.__name__} é"))
+    exports.append(export(dense_model, tmp_path / "updatable", updatable=True))
     for answers, (_, expected) in zip(serve([request for request, _ in exports]), exports):
         for answer in answers:
             assert_answers(answer, expected)
-    # No optimizer state: the bias, the kernel, and ids and rows for tables of 0, 6 and 6 ids.
-    shapes = [[2], [2, 2], [1], [2, 2], [7], [8, 2], [7], [8, 2]]
+    # No optimizer state: the bias, the kernel, and tables of 0, 6 and 6 ids with directories.
+    shapes = [[2], [2, 2], *([5], [1], [2, 2]), *([9], [7], [8, 2]) * 2]
     assert stored_variables(exports[0][0].path) == sorted(shapes)
 
 
 @newest_only
-def test_the_shards_of_two_ranks_are_merged(tmp_path):
-    request, expected = launch(2, export_on_each_rank, tmp_path).results()[0]
+def test_the_shards_of_two_ranks_are_merged_and_followed(tmp_path):
+    request, expected, ids, followed = launch(2, export_on_each_rank, tmp_path).results()[0]
     assert_answers(by_session(*request), expected)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1", "export"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1", "export", "live"]
+    for step in (1, None):
+        with LiveModel(tmp_path / "live" / str(step), tmp_path / "live" / "ckpt", None) as model:
+            assert (model.step, model.refresh()) == (step, 2)
+            assert_answers(model.predict(ids=ids), followed)
 
 
 @newest_only

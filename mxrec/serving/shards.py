@@ -1,0 +1,61 @@
+"""Brings the shards of a live table to rank 0, through files."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Iterator
+
+import numpy as np
+
+from mxrec.checkpoint import signals
+from mxrec.distributed import world
+from mxrec.serving.layouts import Arrays, Source
+from mxrec.specs.contents import Contents
+from mxrec.table.shards import shard_of
+from mxrec.table.table import InnerTable
+
+_CHUNK_BYTES = 2**21
+
+
+def _chunk_rows(table: InnerTable) -> int:
+    return _CHUNK_BYTES // (4 * table.spec.dimension + 8)
+
+
+def write_shard(table: InnerTable, contents: Contents, stem: Path) -> None:
+    """Leaves this rank's ids and rows in files named after `stem`, for `merge_shards`."""
+    contents.warn_if_never_filled("an export")
+    shard, _ = shard_of(table)
+    if shard != world.communicator().rank:  # A copy of rank 0's.
+        return
+    base = contents.base()
+    ids, rows, saved_as = (Path(f"{stem}.{shard}.{part}") for part in ("ids", "rows", "save"))
+    with contents.snapshot() as snapshot, ids.open("wb") as of_ids, rows.open("wb") as of_rows:
+        for chunk in snapshot.rows(_chunk_rows(table)):
+            signals.safe_point()
+            of_ids.write(chunk["ids"].data)
+            of_rows.write(chunk["values"].data)
+    # Asked afterwards, since another thread may be training.
+    saved_as.write_text(base if base and _is_unchanged(contents, base) else "")
+
+
+def _is_unchanged(contents: Contents, base: str) -> bool:
+    with contents.snapshot(base) as changes:
+        return changes.incremental and not changes.row_count and not changes.removed_count
+
+
+def merge_shards(table: InnerTable, stem: Path) -> tuple[Source, str]:
+    """The rows of all shards, and the base name of the save that has just those, if one does."""
+    dim, step, shards = table.spec.dimension, _chunk_rows(table), range(shard_of(table)[1])
+
+    def source(columns: list[str]) -> Iterator[Arrays]:
+        for name in (f"{stem}.{shard}" for shard in shards):
+            with open(f"{name}.ids", "rb") as of_ids, open(f"{name}.rows", "rb") as of_rows:
+                while of_ids.peek(1):
+                    chunk: Arrays = {"ids": np.frombuffer(of_ids.read(8 * step), np.int64)}
+                    if "values" in columns:
+                        values = np.frombuffer(of_rows.read(4 * dim * step), np.float32)
+                        chunk["values"] = values.reshape(-1, dim)
+                    yield chunk
+
+    saves = {Path(f"{stem}.{shard}.save").read_text() for shard in shards}
+    return source, saves.pop() if len(saves) == 1 else ""

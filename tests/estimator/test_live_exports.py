@@ -1,0 +1,55 @@
+"""An Estimator's exports can be quantized and updatable, and each kind starts another model."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import mxrec
+from tests.driver import assert_close
+from tests.estimator.models import ALL, DIM, FIRST, IDS, examples, inputs, make, receiver, scores
+
+# The variables of an export with sorted ids, from before tables had a directory. Its model has the
+# weights [1, -0.5], and the rows [id / 8, 1] for the ids 0 to 5.
+SORTED = Path(__file__).parent / "stored" / "sorted_export"
+
+
+def started_from(export, folder):
+    """The rows that a warm start from an export gives."""
+    estimator = make(folder, warm_start_from=export, params={"tables": ["item"]})
+    estimator.train(inputs([IDS], np.float32([0])), steps=1)
+    rows = dict(zip(*mxrec.read_table(estimator.latest_checkpoint(), "item")))
+    return np.array([rows.get(key, [FIRST] * DIM) for key in ALL])
+
+
+def test_an_export_follows_the_model_dir_and_starts_another(start, tmp_path, warnings_logged):
+    start()
+    estimator = make(tmp_path / "run", full_every=9, updatable=True, quantize="int8")
+    estimator.train(inputs(*examples(1)))
+    rows = dict(zip(*mxrec.read_table(estimator.latest_checkpoint(), "item")))
+    exact = np.array([rows[key] for key in ALL])
+    weights = estimator.get_variable_value("weights")
+    export = estimator.export_saved_model(str(tmp_path / "exports"), receiver, quantize=None)
+    with mxrec.serving.LiveModel(export, tmp_path / "run", None) as model:
+        assert model.step == 6
+        assert_close(model.predict(id=ALL)["score"], scores(estimator))
+        estimator.train(inputs(*examples(2)))
+        assert model.refresh() == 12
+        rows = dict(zip(*mxrec.read_table(estimator.latest_checkpoint(), "item")))
+        assert_close(model.predict(id=ALL)["score"], [rows[key] @ weights for key in ALL])
+    np.testing.assert_array_equal(started_from(export, tmp_path / "exact"), exact)
+    assert warnings_logged == []
+
+    exporter = tf.estimator.LatestExporter("latest", receiver)
+    prefix = f"{estimator.model_dir}/model.ckpt-6"
+    export = exporter.export(estimator, str(tmp_path / "latest"), prefix, {}, True)
+    assert started_from(os.fsdecode(export), tmp_path / "rounded") == pytest.approx(exact, abs=1e-3)
+    assert len(warnings_logged) == 1 and "rounded to int8" in warnings_logged[0]
+
+
+def test_an_export_with_sorted_ids_starts_a_model(start, tmp_path):
+    start()
+    expected = [[key / 8, 1] if key < 6 else [FIRST] * DIM for key in ALL]
+    np.testing.assert_array_equal(started_from(str(SORTED / "variables"), tmp_path), expected)
