@@ -47,8 +47,9 @@ from unittest import mock
 
 stand_in = mock.MagicMock(load_op_library=ctypes.CDLL, __version__="0.9")
 stand_in.compat.v1 = stand_in
-for name in ("", ".compat", ".compat.v1", ".compat.v2", ".python.framework", ".python.ops"):
-    sys.modules["tensorflow" + name] = stand_in
+names = "compat compat.v1 compat.v2 python.client python.framework python.ops"
+for name in ["tensorflow", *(f"tensorflow.{name}" for name in names.split())]:
+    sys.modules[name] = stand_in
 import mxrec
 """
 

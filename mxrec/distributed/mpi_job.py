@@ -9,6 +9,7 @@ import atexit
 import logging
 import math
 import os
+import re
 import sys
 import time
 from typing import Any
@@ -78,10 +79,6 @@ def _join(runtime: Runtime) -> Any:
 
 def _import_mpi(runtime: Runtime) -> Any:
     imported = "mpi4py.MPI" in sys.modules
-    if launcher.layout(os.environ).launcher == launcher.SRUN_PMI2:
-        # Otherwise MPICH 5 sends Slurm stray memory with its address. In a process that has loaded
-        # much, that makes lines too long for Slurm, and MPI_Init never returns.
-        os.environ.setdefault("MPIR_CVAR_CH4_ROOTS_ONLY_PMI", "1")
     try:
         import mpi4py
 
@@ -97,10 +94,22 @@ def _import_mpi(runtime: Runtime) -> Any:
         raise RuntimeError("MPI is already finalized, and cannot be started again")
     if not MPI.Is_initialized():
         _warn_of_foreign_launcher(MPI.get_vendor()[0])
+        _keep_lines_short_for_slurm(MPI.Get_library_version())
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
         if imported:  # By a program that told mpi4py not to start MPI, and so not to end it.
             atexit.register(lambda: None if MPI.Is_finalized() else MPI.Finalize())
     return MPI
+
+
+def _keep_lines_short_for_slurm(version: str) -> None:
+    """Has MPICH use libfabric, where it has that as well as UCX.
+
+    Over UCX it sends Slurm the 4 KB of memory that begin with its address. Unless much of that
+    happens to be zeros, the lines are too long for Slurm, and MPI_Init never returns.
+    """
+    has_both = re.search(r"(?s)MPICH Version:\s+5\..*ch4:ucx ofi", version)
+    if has_both and launcher.layout(os.environ).launcher == launcher.SRUN_PMI2:
+        os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
 
 
 def _warn_of_foreign_launcher(library: str) -> None:

@@ -64,6 +64,8 @@ def test_the_wrong_kind_of_mpi_is_told_the_right_one():
 
 
 def step_until_cancelled():
+    clutter = [os.urandom(20_000) for _ in range(4000)]
+    del clutter[::2]  # Whatever MPI allocates now has stray bytes around it.
     mxrec.init()
     steps = 0
     while not stop_requested():
