@@ -175,7 +175,7 @@ def test_cleaning_removes_only_what_saves_wrote(native_job, tmp_path, warnings_l
     ]
     for path in foreign:
         path.parent.mkdir(exist_ok=True)
-        path.write_text('{"format": 2}')
+        path.write_text('{"format": 99}')
     job.save(folder, 9)
     left = {path for path in folder.rglob("*") if path.is_file()}
     assert {p for p in left if p.parent.name not in ("mxrec-2", "mxrec-9")} == set(foreign)

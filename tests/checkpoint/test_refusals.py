@@ -120,7 +120,7 @@ def test_odd_manifests_and_files_are_refused_without_a_hang(job, tmp_path):
     manifest = json.loads(path.read_text())
     looping = {**manifest["tables"][0], "base": {"step": 6, "token": manifest["token"]}}
     for changes, message in [
-        ({"format": 2}, f"{path} has format 2, and this mxrec reads up to format 1"),
+        ({"format": 99}, f"{path} has format 99, and this mxrec reads up to format"),
         ({"token": "../../../" + manifest["token"]}, "the token of the save must be"),
         ({"step": 7}, "its folder was renamed"),
         ({"tables": [looping]}, "a base must be a step before 6"),

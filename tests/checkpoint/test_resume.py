@@ -204,8 +204,8 @@ def test_a_packed_table_goes_on_bit_for_bit_and_a_damaged_one_is_refused(new_job
 
     with pytest.raises(ValueError, match="model.keras is damaged: the array rows.state must be"):
         unpack(header, {**arrays, "rows.state": arrays["rows.state"][1:]})
-    with pytest.raises(ValueError, match="model.keras has format 2"):
-        unpack({**header, "format": 2}, arrays)
+    with pytest.raises(ValueError, match="model.keras has format 99"):
+        unpack({**header, "format": 99}, arrays)
     put = unpack(header, arrays)
     assert resumed.size() == 0
     put()

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import math
 from typing import Any, Callable, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -230,6 +231,7 @@ class _Reader:
             file.check_size()
 
     def check(self, keep_state: bool) -> None:
+        self._keep_state = keep_state
         self._restoration = one_shard.Restoration(
             self._table, self._chain, self._source, keep_state
         )
@@ -246,3 +248,18 @@ class _Reader:
         base = self._base if resuming else ""
         with progress.bar(action, total, lockstep.is_first(), unit=" rows") as advance:
             self._restoration.apply(contents, base, advance)
+        if self._chain and self._keep_state and lockstep.is_first():
+            self._warn_of_first_state()
+
+    def _warn_of_first_state(self) -> None:
+        """A shard keeps the stored state of a new row, whatever its optimizer was given."""
+        rule, header = inner_of(self._table).rule, self._chain[-1][0].header
+        if rule is not None and rule.name == header.progress.rule:
+            stored, own = header.progress.first_state[:1], rule.first_state(header.dim)[:1]
+            if stored and not math.isclose(stored[0], own[0], rel_tol=1e-2):
+                _LOG.warning(
+                    "%sthe accumulators of new rows start at %g as in %s, and not at the "
+                    "optimizer's %g; give the optimizer that initial_accumulator_value or, if the "
+                    "checkpoint was imported, import it with --initial-accumulator-value",
+                    *(checks.about(self.name), stored[0], self._source, own[0]),
+                )

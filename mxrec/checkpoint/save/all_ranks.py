@@ -7,8 +7,9 @@ import dataclasses
 import logging
 import os
 import secrets
+import weakref
 from concurrent.futures import Future
-from typing import Sequence
+from typing import Any, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -24,6 +25,8 @@ from mxrec.distributed import lockstep
 from mxrec.runtime import native, state
 
 _LOG = logging.getLogger("mxrec")
+
+_warned_of_disk: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +69,16 @@ class Saving:
                 future = turns.beside_training(lambda: self._store(this, writers))
                 stack.pop_all()
                 return future
-        if lockstep.is_first():
+        on_disk = [table for table, _ in self.tables if table.spec.ssd_vocabulary_size]
+        if on_disk:
+            if lockstep.is_first() and on_disk[0] not in _warned_of_disk:
+                _warned_of_disk.add(on_disk[0])
+                _LOG.warning(
+                    "%sit has rows on a disk, which are not copied into memory, so training waits "
+                    "while a step is written; save deltas to shorten the wait",
+                    on_disk[0].about,
+                )
+        elif lockstep.is_first():
             _LOG.warning(
                 "there is not enough free memory for a copy of %s, so training waits while it is "
                 "written; save deltas, or free some memory",
@@ -138,7 +150,7 @@ class Saving:
 
     def _clean_up(self, this: Save, failed: bool) -> None:
         if failed and paths.is_url(self.folder.path):  # The server may be gone, so ask it little.
-            upkeep.give_up(self.folder, this)
+            upkeep.release(self.folder, this)
             return
         variables = self.variables
         if variables is not None:

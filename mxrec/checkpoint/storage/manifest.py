@@ -109,7 +109,9 @@ def _canonical(stored: dict[str, Any]) -> bytes:
 
 
 def encode(save: Save, tables: list[dict[str, Any]]) -> bytes:
-    stored = {"format": FORMAT, **save._asdict(), "tables": tables}
+    shards = [shard for table in tables for shard in table["shards"]]
+    version = max((shard.get("format", FORMAT) for shard in shards), default=FORMAT)
+    stored = {"format": version, **save._asdict(), "tables": tables}
     return json.dumps({**stored, "checksum": files.checksum(_canonical(stored))}).encode() + b"\n"
 
 

@@ -203,10 +203,11 @@ def tidy(folder: Folder) -> None:
                     paths.remove(folder.abandoned_path(step))
 
 
-def give_up(folder: Folder, save: Save) -> None:
-    """Removes what a failed save has sent to a URL, and leaves the claims of others alone."""
+def release(folder: Folder, save: Save) -> None:
+    """Ends a save's claim, and removes its files unless they were published. It asks little."""
     with or_warn(f"remove leftovers from {folder.step_folder(save.step)}"):
-        remote.remove(pending_path(folder, save))
+        with contextlib.suppress(FileNotFoundError):
+            paths.remove(pending_path(folder, save))
         _remove_leftovers(Folder(folder.path), save.step)
 
 

@@ -1,0 +1,155 @@
+"""One import: checks the tables, and then writes them as a step, whole or not at all."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import logging
+import os
+import re
+import secrets
+import tempfile
+from typing import Any, Iterator, Sequence
+
+from mxrec.checkpoint import progress
+from mxrec.checkpoint.importing import deeprec, rec_sdk, tfra, variable
+from mxrec.checkpoint.importing.bundle import MANY_UPDATES
+from mxrec.checkpoint.importing.source import Source, number_in
+from mxrec.checkpoint.importing.table import Table
+from mxrec.checkpoint.storage import files, locks, manifest, paths, prefixes, spool, trees, upkeep
+from mxrec.checkpoint.storage.folder import Folder
+from mxrec.checkpoint.storage.manifest import Save
+from mxrec.runtime import checks
+from mxrec.specs.table import check_name
+
+_LOG = logging.getLogger("mxrec")
+
+_READERS = {"tfra": tfra.read, "deeprec": deeprec.read, "variable": variable.read}
+_LOCK_SECS = 300
+
+
+def run(options: argparse.Namespace) -> tuple[int, list[Table]]:
+    """Gives the step that it has written, and its tables."""
+    folder = Folder(options.folder, "the folder")
+    for name in ("step", "updates"):
+        if getattr(options, name) is not None:
+            checks.integer(f"--{name}", getattr(options, name), 0, manifest.MOST_STEP)
+    checks.number("--initial-accumulator-value", options.initial_accumulator_value, 0)
+    if len(options.source) > 1 and options.library in _READERS:
+        raise ValueError(f"only rec-sdk-v1 takes several sources, got {len(options.source)}")
+    with contextlib.ExitStack() as stack:
+        local = [stack.enter_context(_local(paths.check("a source", s))) for s in options.source]
+        if options.library in _READERS:
+            source = _READERS[options.library](local[0], options)
+        else:
+            source = rec_sdk.read(local, options)
+        step = (source.step or 0) if options.step is None else options.step
+        checks.integer("the source's step, which --step can replace,", step, 0, manifest.MOST_STEP)
+        updates = functools.lru_cache(None)(lambda: _updates(source, options))
+        tables = [
+            Table(name, source.tables[stored](), options, updates)
+            for name, stored in _chosen(source, options).items()
+        ]
+        _write(folder, Save(step, secrets.token_hex(8)), tables)
+    return step, tables
+
+
+@contextlib.contextmanager
+def _local(path: str) -> Iterator[str]:
+    """A source at a URL is copied, under its own name. Errors name the original."""
+    if not paths.is_url(path):
+        yield path
+        return
+    above, name = os.path.split(path)
+    with tempfile.TemporaryDirectory(prefix="mxrec-") as copy:
+        if prefixes.is_prefix(path):
+            number = number_in(name)
+            beside = tfra.FILES + ("/" if number is None else f"-{number}/")
+            for start in (f"{name}.index", f"{name}.data-", f"{name}-", beside):
+                trees.download(above, copy, start)
+        else:
+            trees.download(path, os.path.join(copy, name))
+        try:
+            yield os.path.join(copy, name)
+        except ValueError as error:
+            raise ValueError(str(error).replace(f"{copy}/", path[: -len(name)])) from None
+
+
+def _chosen(source: Source, options: argparse.Namespace) -> dict[str, str]:
+    """The stored names, by the new ones."""
+    if not source.tables:
+        raise ValueError(f"{options.source[0]} has no table of the kind {options.library}")
+    chosen: dict[str, str] = {}
+    asked = [table.partition("=")[::2] for table in options.table]
+    for stored, name in asked or [(stored, "") for stored in source.tables]:
+        if stored not in source.tables:
+            known = ", ".join(f'"{other}"' for other in source.tables)
+            raise ValueError(f'{options.source[0]} has no table "{stored}", only {known}')
+        name = name or re.sub(r"[^0-9A-Za-z_.-]", "_", stored)
+        try:
+            if chosen.setdefault(check_name(name), stored) != stored:
+                raise ValueError(f'"{chosen[name]}" would be named "{name}" too')
+        except ValueError as error:
+            raise ValueError(
+                f'{checks.about(stored)}{error}; pass --table "{stored}=NAME"'
+            ) from None
+    return dict(sorted(chosen.items()))
+
+
+def _updates(source: Source, options: argparse.Namespace) -> int:
+    found = source.updates() if options.updates is None else options.updates
+    if found is None:
+        found = options.step or MANY_UPDATES
+        _LOG.warning(
+            "%s does not say how many steps Adam has taken, so it goes on from %d; to set that, "
+            "pass --updates",
+            *(options.source[0], found),
+        )
+    return min(found, manifest.MOST_STEP)
+
+
+def _write(folder: Folder, save: Save, tables: Sequence[Table]) -> None:
+    made, above = [], folder.path
+    while not paths.is_url(above) and above and not os.path.lexists(above):
+        made.append(above)
+        above = os.path.dirname(above.rstrip("/"))
+    try:
+        with locks.saving_into(folder.path, _LOCK_SECS):
+            if folder.is_complete(save.step):
+                raise ValueError(
+                    f"there is a {folder.describe(save.step)} already; "
+                    "pass another folder or --step"
+                )
+            try:
+                upkeep.begin(folder, save)
+                entries = [_write_table(folder, save, *numbered) for numbered in enumerate(tables)]
+                upkeep.publish(folder, save, manifest.encode(save, entries), set())
+            finally:
+                spool.drop(os.path.join(folder.step_folder(save.step), save.token))
+                upkeep.release(folder, save)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            for path in made:
+                os.rmdir(path)
+        raise
+    if folder.newest() != save.step:
+        _LOG.warning("%s has later steps, so load step %d by its number", folder.path, save.step)
+
+
+def _write_table(folder: Folder, save: Save, number: int, table: Table) -> dict[str, Any]:
+    layouts, writers = table.header.arrays(), {}
+    with contextlib.ExitStack() as stack:
+        for name, layout in layouts.items():
+            path = os.path.join(folder.step_folder(save.step), save.array_name(number, 0, name))
+            writers[name] = stack.enter_context(contextlib.closing(files.ArrayWriter(path, layout)))
+        total = sum(layout.nbytes for layout in layouts.values())
+        advance = stack.enter_context(progress.bar(f"importing {table.name}", total))
+        for chunk in table.chunks():
+            for name, array in chunk.items():
+                writers[name].append(array)
+                advance(array.nbytes)
+    for writer in writers.values():
+        files.sync(writer.path)
+    checksums = {name: writer.checksum() for name, writer in writers.items()}
+    return manifest.table_entry(table.name, None, [manifest.shard_entry(table.header, checksums)])

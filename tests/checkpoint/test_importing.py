@@ -1,0 +1,233 @@
+"""Imports of stock variables, and of DeepRec's and Rec SDK's layouts, which are written here."""
+
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import mxrec
+from mxrec import cli
+from tests.checkpoint.jobs import array_path, manifest_path
+from tests.checkpoint.test_importing_tfra import damage, imports, refusal, stored
+from tests.driver import assert_close
+from tests.environment import newest_only, oldest_and_newest
+
+pytestmark = oldest_and_newest
+
+MATRIX = np.arange(14, dtype=np.float32).reshape(7, 2) / 8
+
+
+def columns(folder, step, group, *names):
+    """Those of the first table, by id."""
+    ids, *rest = (np.load(array_path(folder, step, f"{group}.{n}")) for n in ("ids", *names))
+    return {key: [c[at].tolist() for c in rest] for at, key in enumerate(ids.tolist())}
+
+
+def save_tensors(prefix, tensors):
+    with tf.Graph().as_default(), tf.Session() as sess:
+        names, slices, values = list(tensors), [""] * len(tensors), list(tensors.values())
+        sess.run(
+            tf.raw_ops.SaveV2(
+                prefix=str(prefix), tensor_names=names, shape_and_slices=slices, tensors=values
+            )
+        )
+    return prefix
+
+
+@pytest.mark.parametrize(
+    "rule, arguments",
+    [
+        ("Adam", {}),
+        ("Adagrad", {"initial_accumulator_value": 0.5}),
+        ("RMSProp", {"centered": True, "momentum": 0.5}),
+    ],
+)
+def test_a_variable_goes_on_as_a_table(native_sess, tmp_path, warnings_logged, rule, arguments):
+    """Adam's sparse step moves all rows, so each step reads them all. Id 7 comes later."""
+
+    def update(module, rows):
+        optimizer = getattr(module, f"{rule}Optimizer")(0.1, **arguments)
+        return optimizer.minimize(tf.reduce_sum(tf.square(rows - 2)))
+
+    with tf.Graph().as_default(), tf.Session() as sess:
+        matrix, late = (tf.Variable(m, name=n) for m, n in [(MATRIX, "a/b"), ([0.5, 0.5], "late")])
+        early = update(tf.train, matrix)
+        sess.run(tf.global_variables_initializer())
+        sess.run(early), sess.run(early)
+        prefix = tf.train.Saver().save(sess, str(tmp_path / "model"), 2, write_meta_graph=False)
+        both = [early, update(tf.train, late)]
+        sess.run(tf.variables_initializer([v for v in tf.global_variables() if "late" in v.name]))
+        sess.run(both[:1] if rule == "Adam" else both)
+        expected = np.vstack(sess.run([matrix, late]))[: 7 if rule == "Adam" else 8]
+
+    imports("variable", prefix, tmp_path / "guessed")
+    imports("variable", prefix, tmp_path / "ckpt", "--initial-accumulator-value", 0.5)
+    table, ids = mxrec.get_embedding_table("a_b", 2, 10, 0.5), np.arange(len(expected))
+    step = update(mxrec, mxrec.embedding_lookup(table, ids))
+    assert mxrec.EmbeddingTableSaver([table]).load(native_sess, tmp_path / "ckpt") == 2
+    native_sess.run(step)
+    assert_close(native_sess.run(mxrec.embedding_lookup(table, ids, training=False)), expected)
+    assert warnings_logged == []
+    mxrec.EmbeddingTableSaver([table]).load(native_sess, tmp_path / "guessed")
+    assert ["start at 0.1 as in" in w for w in warnings_logged] == [True] * (rule == "Adagrad")
+
+
+@pytest.mark.parametrize("strategy", ["mod", "div"])
+def test_a_partitioned_variable_needs_its_strategy(tmp_path, strategy):
+    with tf.Graph().as_default(), tf.Session() as sess:
+        partitioner, first = tf.fixed_size_partitioner(3), tf.random_uniform_initializer()
+        parts = tf.get_variable("item", [7, 2], initializer=first, partitioner=partitioner)
+        sess.run(tf.global_variables_initializer())
+        expected = sess.run(tf.nn.embedding_lookup(parts, np.arange(7), strategy))
+        prefix = tf.train.Saver().save(sess, str(tmp_path / "model"), write_meta_graph=False)
+    assert "is in 3 partitions" in refusal(tmp_path, "variable", prefix)
+    imports("variable", prefix, tmp_path / "ckpt", "--partition-strategy", strategy)
+    assert stored(tmp_path / "ckpt", "item") == list(enumerate(expected.tolist()))
+
+
+def test_variables_of_an_objects_checkpoint_and_their_names(tmp_path, warnings_logged):
+    value, slot = "/.ATTRIBUTES/VARIABLE_VALUE", "layer/table/.OPTIMIZER_SLOT/optimizer"
+    tensors = {"layer/table": MATRIX, f"{slot}/m": MATRIX + 1, f"{slot}/v": MATRIX + 2}
+    tensors.update({"optimizer/iter": np.int64(9), "layer_table": MATRIX * np.nan})
+    prefix = save_tensors(tmp_path / "ckpt-1", {n + value: t for n, t in tensors.items()})
+    assert 'pass --table "layer_table=NAME"' in refusal(tmp_path, "variable", prefix)
+    chosen = ["--table", "layer/table=a", "--table", "layer_table=b", "--optimizer", "adamw"]
+    imports("variable", prefix, tmp_path, *chosen)
+    assert columns(tmp_path, 1, "rows", "state")[0] == [[1, 1.125, 2, 2.125]]
+    (shard,) = json.loads(manifest_path(tmp_path, 1).read_text())["tables"][0]["shards"]
+    assert (shard["rule"], shard["counters"]) == ("adamw", {"step": 9})
+    assert len(warnings_logged) == 1 and "7 of its 7 rows hold NaN" in warnings_logged[0]
+
+
+@newest_only
+@pytest.mark.parametrize(
+    "scalars, updates, warns",
+    [
+        ({"beta1_power": 0.0, "beta2_power": float(np.float32(0.999)) ** 5001}, 5000, False),
+        ({"beta1_power": 0.0, "beta2_power": 0.0, "global_step": 200_000}, 200_000, False),
+        ({"beta1_power": 0.9**21, "beta2_power": 0.999**21, "global_step": 900}, 20, False),
+        ({"beta1_power": 0.8**21, "beta2_power": 0.99**21, "global_step": 20}, 20, True),
+    ],
+)
+def test_adams_step(tmp_path, capsys, warnings_logged, scalars, updates, warns):
+    tensors = {**dict.fromkeys(["item", "item/Adam", "item/Adam_1"], MATRIX), **scalars}
+    imports("variable", save_tensors(tmp_path / "model", tensors), tmp_path)
+    assert f"after {updates:,} steps" in capsys.readouterr().out
+    assert len(warnings_logged) == warns
+
+
+def deeprec_part(name, ids, order):
+    ids, none = np.int32(ids), np.zeros(0, np.int64)
+    rows = np.repeat(np.float32(ids)[:, None], 2, axis=1)
+    return {
+        f"{name}-keys": ids,
+        f"{name}-values": rows,
+        f"{name}-freqs": np.int64(ids) + 10,
+        f"{name}-versions": none,
+        f"{name}-keys_filtered": ids[:1] + 100,
+        f"{name}-freqs_filtered": np.int64([2] * len(ids[:1])),
+        f"{name}-partition_offset": np.zeros(1001, np.int32),
+        f"{name}/Adagrad-keys": ids[order],
+        f"{name}/Adagrad-values": rows[order] + 0.5,
+        f"{name}/Adagrad-freqs": none,
+    }
+
+
+def test_deeprec(native_job, tmp_path, warnings_logged):
+    tensors = {
+        **deeprec_part("item/part_0", [0, 3, 6], [2, 0, 1]),
+        **deeprec_part("item/part_1", [], []),
+        **deeprec_part("item/part_2", [2, 5], [1]),
+        "global_step": np.int64(40),
+    }
+    imports("deeprec", save_tensors(tmp_path / "model", tensors), tmp_path)
+    expected = {key: [[key] * 2, [key + 0.5] * 2, key + 10] for key in (0, 2, 3, 5, 6)}
+    expected[2][1] = [float(np.float32(0.1))] * 2
+    assert columns(tmp_path, 40, "rows", "values", "state", "counts") == expected
+    assert len(warnings_logged) == 1 and "1 of its 5 rows have no optimizer" in warnings_logged[0]
+    assert cli.main(["verify", str(tmp_path)]) == 0
+    job = native_job(dim=2, min_used_times=3)
+    job.load(tmp_path)
+    job.lookup([100, 101, 102])
+    assert sorted(job.contents()) == [0, 2, 3, 5, 6, 100, 102]
+
+    gap = {name: tensor for name, tensor in tensors.items() if "part_1" not in name}
+    assert "part 1 of 3 is" in refusal(tmp_path, "deeprec", save_tensors(tmp_path / "gap", gap))
+    (tmp_path / "model-item_part_0-ssd_record.index").touch()
+    assert "--without-ssd-rows" in refusal(tmp_path, "deeprec", tmp_path / "model")
+
+
+def rec_sdk_save(folder, ids, offset=0):
+    ids = np.int64(ids)
+    rows = np.repeat(np.float32(ids)[:, None], 2, axis=1) + offset
+    arrays = {"key": ids, "embedding": rows, "LazyAdam_momentum": -rows, "LazyAdam_velocity": rows}
+    for name, array in arrays.items():
+        (folder / "item" / name).mkdir(parents=True)
+        array.tofile(str(folder / "item" / name / "slice.data"))
+        np.int64([*array.shape, array.itemsize]).tofile(f"{folder}/item/{name}/slice.attribute")
+    return folder
+
+
+def rec_sdk_run(run):
+    saves = [(5, [9], "base"), (10, [1, 2, 3], "base"), (20, [2, 4], "delta"), (30, [4], "delta")]
+    for step, ids, kind in saves:
+        rec_sdk_save(run / f"{'delta-' * (kind == 'delta')}sparse-model-{step}", ids, step)
+    index = [{"global_step": step, "type": kind} for step, _, kind in saves]
+    (run / "model_index.json").write_text(json.dumps(index, indent=4))
+    return run
+
+
+def test_rec_sdk_with_deltas(tmp_path, capsys):
+    run = rec_sdk_run(tmp_path / "run")
+    for source, step, values in [
+        (run / "sparse-model-10", 10, {1: 11, 2: 12, 3: 13}),
+        (run / "delta-sparse-model-20", 20, {1: 11, 2: 22, 3: 13, 4: 24}),
+        (run, 30, {1: 11, 2: 22, 3: 13, 4: 34}),
+    ]:
+        imports("rec-sdk-v1", source, tmp_path)
+        expected = {key: [[v, v], [-v, -v, v, v]] for key, v in values.items()}
+        assert columns(tmp_path, step, "rows", "values", "state") == expected
+        assert f"adam after {step} steps" in capsys.readouterr().out
+
+    (tmp_path / "ssd_sparse_model_rank_3" / "item").mkdir(parents=True)
+    assert "pass --without-ssd-rows" in refusal(tmp_path, "rec-sdk-v1", run)
+    imports("rec-sdk-v1", run, tmp_path / "some", "--without-ssd-rows")
+    shutil.rmtree(tmp_path / "ssd_sparse_model_rank_3")
+    (run / "sparse-model-10/item/key/slice_1.data").touch()
+    assert "slice_1.data is left from a save" in refusal(tmp_path, "rec-sdk-v1", run)
+    shutil.rmtree(run / "delta-sparse-model-20")
+    assert "delta-sparse-model-20 is missing" in refusal(tmp_path, "rec-sdk-v1", run)
+
+
+def test_rec_sdk_on_two_hosts(tmp_path, warnings_logged):
+    ids = np.arange(1000)
+    hosts = [rec_sdk_save(tmp_path / f"{n}/sparse-model-7", ids[ids // 8 % 2 == n]) for n in (0, 1)]
+    imports("rec-sdk-v1", hosts[0], tmp_path / "half")
+    imports("rec-sdk-v1", *hosts, tmp_path / "whole")
+    assert len(warnings_logged) == 1 and "only 8 of 16 ranks" in warnings_logged[0]
+    assert stored(tmp_path / "whole", "item") == [(key, [key, key]) for key in range(1000)]
+    with pytest.raises(ValueError, match="has a whole copy"):
+        imports("rec-sdk-v1", hosts[0], hosts[0], tmp_path / "twice")
+    with pytest.raises(ValueError, match="of different saves"):
+        imports("rec-sdk-v1", hosts[0], rec_sdk_save(tmp_path / "sparse-model-8", [1]), tmp_path)
+
+
+@newest_only
+def test_damaged_rec_sdk_saves_are_refused_or_give_the_same_rows(tmp_path):
+    imports("rec-sdk-v1", rec_sdk_run(tmp_path / "sound"), tmp_path)
+    chooser, refused = random.Random(0), 0
+    for number in range(80):
+        run = rec_sdk_run(tmp_path / str(number))
+        path, kind = damage(run, chooser)
+        try:
+            imports("rec-sdk-v1", run, run / "out")
+        except ValueError as error:
+            refused += 1
+            assert str(run) in str(error) and not (run / "out").exists()
+        else:  # The data has no checksum.
+            is_raw = kind == "flip" and path.suffix == ".data"
+            assert is_raw or stored(run / "out", "item") == stored(tmp_path, "item"), (path, kind)
+    assert refused >= 30
