@@ -18,7 +18,7 @@ from tests.checkpoint.jobs import CHURN, bits_of, manifest_path, model_after
 from tests.environment import ROOT
 
 FORMAT_1 = Path(__file__).parent / "format1"
-MANUAL = ROOT / "docs" / "checkpoints.md"
+MANUAL = ROOT / "docs" / "checkpoint-format.md"
 
 
 def test_a_stored_checkpoint_of_format_1_loads_and_trains_on(new_job):
