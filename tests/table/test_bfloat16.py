@@ -134,7 +134,7 @@ def test_checkpoints_are_half_the_size_and_resume_exactly(tmp_path):
     wanted, size = saved("half", **HALF)
     assert size < 0.55 * saved("full")[1]
     manifests = [tmp_path / name / "mxrec-1" / "manifest.json" for name in ("half", "full")]
-    assert [json.loads(path.read_text())["format"] for path in manifests] == [1, 1]
+    assert [json.loads(path.read_text())["format"] for path in manifests] == [2, 1]
     with new_table(64, 400, row_adamw(), **HALF) as driver:
         mxrec.EmbeddingTableSaver([driver.table]).load(driver.sess, tmp_path / "half")
         train(driver, range(25, 30))

@@ -11,11 +11,23 @@
 namespace mxrec {
 namespace {
 
-constexpr int64_t kSamplesPerVictim = 4;
-constexpr int64_t kFewestSamples = 64;
 constexpr int64_t kAhead = 32;
 
 }  // namespace
+
+void Victims::Consider(int32_t frame, int32_t slot) {
+  const RowRecord& row = index_.rows()[slot];
+  // The count fades with the lookups since the last, so that what was once common can leave.
+  const float heat = (row.count + 1.0f) / (index_.counters().tick - row.tick + 1);
+  ranks_.emplace_back(index_.rows().live().Has(slot) ? heat : -1, frame);
+}
+
+std::vector<int32_t> Victims::Take(int64_t wanted) {
+  std::vector<int32_t> chosen(std::min(wanted, size()));
+  std::nth_element(ranks_.begin(), ranks_.begin() + chosen.size(), ranks_.end());
+  for (size_t i = 0; i < chosen.size(); ++i) chosen[i] = ranks_[i].second;
+  return chosen;
+}
 
 Frames::Frames(const Index& index, int64_t count)
     : index_(index),
@@ -65,28 +77,19 @@ std::vector<int32_t> Frames::Missing(const Ticket& ticket) const {
 
 std::vector<int32_t> Frames::Choose(int64_t wanted, Latest latest) {
   const int64_t tick = index_.counters().tick;
-  const size_t samples = std::max(wanted * kSamplesPerVictim, kFewestSamples);
-  std::vector<std::pair<float, int32_t>> ranks;
-  ranks.reserve(samples);
-  for (int64_t seen = 0; seen < count_ && ranks.size() < samples; ++seen) {
+  Victims victims(index_);
+  for (int64_t seen = 0; seen < count_ && !victims.Suffice(wanted); ++seen) {
     const int32_t frame = std::exchange(hand_, hand_ + 1 == count_ ? 0 : hand_ + 1);
     if (frame + kAhead < count_) Prefetch(&index_.rows()[SlotOf(frame + kAhead)]);
     const int32_t slot = SlotOf(frame);
-    const RowRecord& row = index_.rows()[slot];
-    if (!index_.rows().live().Has(slot)) {
-      ranks.emplace_back(-1, frame);
-    } else if (!index_.IsPinned(slot) && (row.tick != tick || latest == Latest::kFair)) {
-      // The count fades with the lookups since the last, so that what was once common can leave.
-      ranks.emplace_back((row.count + 1.0f) / (tick - row.tick + 1), frame);
-    }
+    const bool spared = latest == Latest::kSpared && index_.rows()[slot].tick == tick &&
+                        index_.rows().live().Has(slot);
+    if (!spared && !index_.IsPinned(slot)) victims.Consider(frame, slot);
   }
-  if (static_cast<int64_t>(ranks.size()) < wanted) {
-    Fail(Code::kInternal, wanted, " rows must come up, and only ", ranks.size(), " can go down");
+  if (victims.size() < wanted) {
+    Fail(Code::kInternal, wanted, " rows must come up, and only ", victims.size(), " can go down");
   }
-  std::nth_element(ranks.begin(), ranks.begin() + wanted, ranks.end());
-  std::vector<int32_t> chosen(wanted);
-  for (int64_t i = 0; i < wanted; ++i) chosen[i] = ranks[i].second;
-  return chosen;
+  return victims.Take(wanted);
 }
 
 void Frames::Give(int32_t frame, int32_t slot) {

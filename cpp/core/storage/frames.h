@@ -9,7 +9,9 @@
 // records, so that a hit costs no bookkeeping. Its shard's lock guards it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "core/base/memory.h"
@@ -18,6 +20,24 @@
 #include "core/storage/row_store.h"
 
 namespace mxrec {
+
+// Chooses, among the frames that a hand passes, those whose rows are to go down. Every tier does
+// so.
+class Victims {
+ public:
+  explicit Victims(const Index& index) : index_(index) {}
+
+  void Consider(int32_t frame, int32_t slot);
+  // Whether there are enough from which to choose that many well.
+  bool Suffice(int64_t wanted) const { return size() >= std::max<int64_t>(4 * wanted, 64); }
+  int64_t size() const { return ranks_.size(); }
+  // Up to that many, the least used.
+  std::vector<int32_t> Take(int64_t wanted);
+
+ private:
+  const Index& index_;
+  std::vector<std::pair<float, int32_t>> ranks_;
+};
 
 class Frames {
  public:

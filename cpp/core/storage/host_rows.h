@@ -33,13 +33,16 @@ class HostRows : public RowStore {
 
   const RowFormat& format() const { return format_; }
 
+  virtual bool IsInMemory(int32_t) const { return true; }
+
   // `locate` gives slots.
   virtual void Read(const Bags& bags, const Locate& locate, float* out) const;
   // Skips kAbsent, and gives how many rows it left as they were. Threads may update different slots
   // at once.
   virtual int64_t Update(Span<const int32_t> slots, const float* gradients, const RuleStep& step);
 
-  // In both, `state` may be null. Put then keeps the state, and of repeated slots the last wins.
+  // Both skip negative slots, and `state` may be null. Put then keeps the state, and of repeated
+  // slots the last wins.
   virtual void Get(Span<const int32_t> slots, float* values, float* state) const;
   virtual void Put(Span<const int32_t> slots, const float* values, const float* state);
   // Gives slots a new row's state. Their values are for a Put to give.

@@ -270,7 +270,8 @@ void TieredRows::Put(Span<const int32_t> slots, const float* values, const float
       distinct.push_back(split.below[i]);
       places.push_back(split.places[i]);
     }
-    Buffer<char> records = ReadRecords(distinct);
+    Buffer<char> records = state == nullptr ? ReadRecords(distinct)
+                                            : Buffer<char>(distinct.size() * format.record_bytes());
     for (size_t i = 0; i < places.size(); ++i) {
       char* const record = &records[i * format.record_bytes()];
       format.values.Pack(values + places[i] * options_.dim, record);

@@ -32,6 +32,7 @@ class TieredRows final : public HostRows {
   void RequireSound() override;
   std::vector<int32_t> InReadingOrder(std::vector<int32_t> slots) const override;
 
+  bool IsInMemory(int32_t slot) const override { return frames_.Of(slot) != kAbsent; }
   void Read(const Bags& bags, const Locate& locate, float* out) const override;
   int64_t Update(Span<const int32_t> slots, const float* gradients, const RuleStep& step) override;
   void Get(Span<const int32_t> slots, float* values, float* state) const override;

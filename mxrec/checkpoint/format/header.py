@@ -16,7 +16,7 @@ from mxrec.specs.table import MOST_DIM, STORAGE_DTYPES
 
 FORMAT = 1
 # Only what has rows of bfloat16 says so, and older releases read all else.
-BFLOAT16_FORMAT = 1
+BFLOAT16_FORMAT = 2
 
 # The arrays of a group have one length, and are named "group.column".
 GROUPS = {
