@@ -33,25 +33,25 @@ def object_storage(scratch: Path, toy: bool) -> list[Figure]:
     rows, rounds = (1000, 1) if toy else (2_000_000, 5)
     mxrec.init()
     (scratch / "minio").mkdir()
-    with minio.serving(scratch / "minio") as server, server.reached() as s3:
-        with tf.Graph().as_default(), tf.Session() as sess:
-            ids, table = tf.placeholder(tf.int64, [None]), mxrec.get_embedding_table("t", 16, rows)
-            step = mxrec.AdamOptimizer().minimize(tf.reduce_sum(mxrec.embedding_lookup(table, ids)))
-            sess.run(mxrec.get_init_hashtable_op())
-            for start in range(0, rows, _BATCH):
-                sess.run(step, {ids: inputs.ids_of(np.arange(start, min(start + _BATCH, rows)))})
-            saver, local, copy = mxrec.EmbeddingTableSaver([table]), scratch / "a", scratch / "b"
-            saver.save(sess, local, 1)
-            s3.mkdir("bench")
-            mxrec.latest_step("s3://bench/saved")  # Both clients are now connected.
-            saves, loads = [], []
-            for _ in range(rounds):
-                upload = _seconds(s3.put, str(local), "bench/plain", recursive=True)
-                saves.append(upload / _seconds(saver.save, sess, "s3://bench/saved", 1))
-                download = _seconds(s3.get, "bench/plain", str(copy), recursive=True)
-                loads.append(download / _seconds(saver.load, sess, "s3://bench/saved"))
-                s3.rm(s3.find("bench"))
-                shutil.rmtree(copy)
+    running = minio.serving(scratch / "minio")
+    with running as server, server.reached() as s3, tf.Graph().as_default(), tf.Session() as sess:
+        ids, table = tf.placeholder(tf.int64, [None]), mxrec.get_embedding_table("t", 16, rows)
+        step = mxrec.AdamOptimizer().minimize(tf.reduce_sum(mxrec.embedding_lookup(table, ids)))
+        sess.run(mxrec.get_init_hashtable_op())
+        for start in range(0, rows, _BATCH):
+            sess.run(step, {ids: inputs.ids_of(np.arange(start, min(start + _BATCH, rows)))})
+        saver, local, copy = mxrec.EmbeddingTableSaver([table]), scratch / "a", scratch / "b"
+        saver.save(sess, local, 1)
+        s3.mkdir("bench")
+        mxrec.latest_step("s3://bench/saved")  # Both clients are now connected.
+        saves, loads = [], []
+        for _ in range(rounds):
+            upload = _seconds(s3.put, str(local), "bench/plain", recursive=True)
+            saves.append(upload / _seconds(saver.save, sess, "s3://bench/saved", 1))
+            download = _seconds(s3.get, "bench/plain", str(copy), recursive=True)
+            loads.append(download / _seconds(saver.load, sess, "s3://bench/saved"))
+            s3.rm(s3.find("bench"))
+            shutil.rmtree(copy)
     case = f"{rows:,} rows of dim 16, with Adam"
     return [
         Figure(case, "speed of a save, over an upload", saves, "×", at_least=0.5),

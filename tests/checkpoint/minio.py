@@ -71,8 +71,8 @@ class Server:
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "AWS_MAX_ATTEMPTS": "1",
             "AWS_ENDPOINT_URL": endpoint,
-            "NO_PROXY": "127.0.0.1",
-            "no_proxy": "127.0.0.1",
+            "NO_PROXY": "127.0.0.1,localhost",
+            "no_proxy": "127.0.0.1,localhost",
             # Python 3.7's botocore knows no AWS_ENDPOINT_URL, so fsspec's own setting is there too.
             "FSSPEC_CONFIG_DIR": self._settings_for(endpoint),
             # TensorFlow 1.15 has a client of its own.

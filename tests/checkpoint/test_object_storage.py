@@ -11,6 +11,7 @@ import pytest
 
 import mxrec
 from mxrec import cli, latest_step, read_table
+from mxrec.checkpoint.offline.changes import read_changes
 from mxrec.checkpoint.storage import overlap, remote, spool, trees
 from tests.checkpoint.jobs import CHURN, bits_of, model_after
 from tests.checkpoint.test_pairs import Model, expected  # noqa: F401 (a fixture)
@@ -19,6 +20,7 @@ from tests.distributed.cases import session, start
 from tests.distributed.launch import launch
 from tests.driver import assert_close
 from tests.environment import newest_only, oldest_and_newest
+from tests.test_imports import python
 
 pytestmark = oldest_and_newest
 
@@ -222,12 +224,29 @@ def test_what_is_refused(s3, bucket, monkeypatch, capsys):
         latest_step(bucket)
 
 
+@newest_only
+def test_files_can_be_sent_while_python_exits(server, s3, bucket, tmp_path):
+    """As those of a save with `wait=False` are. A host's name is looked up in a pool of threads."""
+    endpoint = f"http://localhost:{server.port}"
+    settings = {"AWS_ENDPOINT_URL": endpoint, "FSSPEC_CONFIG_DIR": str(tmp_path)}
+    program = (
+        "import atexit, sys; from mxrec.checkpoint.storage import remote; "
+        "remote.prepare(sys.argv[1]); atexit.register(remote.write, sys.argv[1], b'sent')"
+    )
+    python("-c", program, f"{bucket}/file", **settings)
+    assert s3.cat_file(f"{bucket}/file") == b"sent"
+
+
 def two_ranks(bucket):
     start(log_level="ERROR")
     with session() as sess:
         pair = Pair(sess)
         pair.saver.load(sess, f"{bucket}/run")
         pair.train_and_save(f"{bucket}/run", range(3, 7))
+        job = pair.jobs[0]
+        with sess.graph.as_default():
+            signature = {"ids": job.ids}, {"rows": mxrec.embedding_lookup(job.table, job.ids)}
+        mxrec.export_saved_model(sess, f"{bucket}/export", *signature, updatable=True)
     return [hooked_steps(f"{bucket}/hooked", last) for last in (2, 3)]
 
 
@@ -241,3 +260,26 @@ def test_one_rank_then_two_then_one(native_sess, s3, bucket):
     assert pair.saver.load(native_sess, f"{bucket}/run") == 6
     for job in pair.jobs:
         job.assert_holds(model_after(6).contents())
+    ids, rows = zip(*model_after(6).contents().items())
+    with mxrec.serving.LiveModel(f"{bucket}/export", f"{bucket}/none", poll_secs=None) as model:
+        assert_close(model.predict(ids=[int(key) for key in ids])["rows"], rows)
+    assert len(s3.ls(bucket)) == 3
+
+
+def test_an_export_follows_a_folder(native_job, s3, bucket):
+    job, export, url = native_job(), f"{bucket}/export/1", f"{bucket}/run"
+    job.fill([1, 2])
+    job.save(url, 1)
+    with job.sess.graph.as_default():
+        signature = {"ids": job.ids}, {"rows": mxrec.embedding_lookup(job.table, job.ids)}
+    mxrec.export_saved_model(job.sess, export, *signature, updatable=True)
+    with pytest.raises(ValueError, match="a new or empty folder"):
+        mxrec.export_saved_model(job.sess, export, *signature)
+    with mxrec.serving.LiveModel(export, url, poll_secs=None) as model:
+        for step in (2, 3):
+            job.fill([step], offset=10)
+            job.save(url, step, incremental=True)
+        model.refresh()
+        assert model.step == 3
+        assert model.predict(ids=[1, 2, 3])["rows"][:, 0].tolist() == [1, 12, 13]
+    assert sorted(read_changes(url, "item", 1)[0].tolist()) == [2, 3]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-from typing import Callable, NamedTuple, Sequence
+from typing import Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -55,7 +55,7 @@ class Source:
       updates: gives how many steps Adam has taken, as well as can be told.
     """
 
-    tables: dict[str, Callable[[], list[Part]]]
+    tables: Mapping[str, Callable[[], list[Part]]]
     step: int | None
     updates: Callable[[], int | None]
 

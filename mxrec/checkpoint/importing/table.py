@@ -103,7 +103,7 @@ class Table:
         firsts = [
             options.initial_accumulator_value if v is None else v for v in self._slots.values()
         ]
-        first_state = tuple(np.repeat(np.float32(firsts), dim).tolist())
+        first_state = tuple(np.repeat(np.array(firsts, np.float32), dim).tolist())
         progress = Progress({"step": updates() if "adam" in rule else 0}, None, rule, first_state)
         lengths = {**dict.fromkeys(GROUPS, 0), "rows": int(size), "waiting": waiting}
         self.header = Header(dim, int(size), progress, lengths)
@@ -132,7 +132,7 @@ class Table:
         lengths = [part.rows.ids.shape[0] for part in self._parts]
         ends = np.cumsum(lengths)
         ids = np.concatenate([_ids(part.rows.ids) for part in self._parts])
-        generations = np.repeat(np.int32([part.generation for part in self._parts]), lengths)
+        generations = np.repeat(np.array([p.generation for p in self._parts], np.int32), lengths)
         order = np.lexsort((generations, ids))
         ids, generations = ids[order], generations[order]
         replaced = np.flatnonzero(ids[1:] == ids[:-1])
@@ -151,6 +151,7 @@ class Table:
         """All of `header.arrays()`. Each chunk continues the arrays that it names."""
         dim, now = self.header.dim, int(time.time())
         length = chunk_length(self.header, "rows", GROUPS["rows"])
+        first_state = np.array(self.header.progress.first_state, np.float32)
         stateless = nonfinite = 0
         for part, kept in zip(self._parts, self._kept):
             if not kept.any():
@@ -161,7 +162,7 @@ class Table:
             for start in range(0, len(kept), length):
                 places = start + np.flatnonzero(kept[start : start + length])
                 ids, counts = np.asarray(all_ids[places]), np.zeros(len(places), np.int64)
-                state = np.tile(np.float32(self.header.progress.first_state), (len(ids), 1))
+                state = np.tile(first_state, (len(ids), 1))
                 has_state = np.ones(len(ids), bool)
                 with np.errstate(all="ignore"):
                     rows = np.asarray(values[places], np.float32)
@@ -169,9 +170,9 @@ class Table:
                         has_state &= slot.fill(state[:, number * dim :][:, :dim], ids, places)
                 if counted:
                     counted.fill(counts, ids, places)
-                stateless += np.count_nonzero(~has_state)
+                stateless += int((~has_state).sum())
                 finite = np.isfinite(rows).all(axis=1) & np.isfinite(state).all(axis=1)
-                nonfinite += np.count_nonzero(~finite)
+                nonfinite += int((~finite).sum())
                 columns = ids, rows, state, _counts(counts), np.full_like(ids, now), ids * 0
                 yield {f"rows.{n}": a for n, a in zip(GROUPS["rows"], columns) if a.size}
             del values, slots  # Before the next part's are read.

@@ -55,7 +55,7 @@ class _Place(NamedTuple):
 
 
 # One of TFRA's tables: what opens each of its shards.
-_Shards = Dict[_Place, Callable[[], Column]]
+_Shards = Dict[_Place, "functools.partial[Column]"]
 
 
 def read(path: str, options: Any) -> Source:

@@ -48,6 +48,8 @@ class Saving:
     def start(self) -> Future[None]:
         """Returns once the contents are fixed, or once they are written if memory is short."""
         this = self._name()
+        if paths.is_url(self.folder.path):
+            collective.together("save: connecting", lambda: remote.prepare(self.folder.path))
         self._evict()
         writers, needed = self._writers(this), 0
 

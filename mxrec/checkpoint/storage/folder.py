@@ -110,8 +110,8 @@ class Folder:
                 hint = "; it is the folder of one step, so pass the folder above it"
             raise ValueError(f"there is no complete checkpoint in {self.path}{hint}")
         if step is not None:
-            newest = ", ".join(map(str, steps[-10:]))
-            raise ValueError(f"there is no complete {self.describe(step)}; the newest are {newest}")
+            known = ", ".join(map(str, steps[-10:]))
+            raise ValueError(f"there is no complete {self.describe(step)}; the newest are {known}")
         return steps[-1]
 
     def read(self, path: str, step: int) -> Manifest:

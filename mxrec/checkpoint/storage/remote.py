@@ -12,6 +12,7 @@ import os
 import re
 import secrets
 import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Dict, Iterator
 
 from mxrec.checkpoint.storage import overlap
@@ -33,6 +34,20 @@ def is_url(path: Any) -> bool:
     return isinstance(path, str) and SCHEME.match(path) is not None
 
 
+class _LastingPool(ThreadPoolExecutor):
+    """Python closes pools before it runs exit handlers, in which a save may still need one."""
+
+    def submit(self, call: Any, *arguments: Any) -> Future[Any]:  # type: ignore[override]
+        with contextlib.suppress(RuntimeError):
+            return super().submit(call, *arguments)
+        future: Future[Any] = Future()
+        try:
+            future.set_result(call(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
 @functools.lru_cache(maxsize=8)
 def _connected(root: str, settings: int) -> Any:
     import fsspec.core
@@ -40,6 +55,8 @@ def _connected(root: str, settings: int) -> Any:
 
     system, _ = fsspec.core.url_to_fs(root, skip_instance_cache=True)
     system.dircache = fsspec.dircache.DirCache(use_listings_cache=False)  # Others write too.
+    if system.async_impl:
+        system.loop.set_default_executor(_LastingPool())  # Where it looks up host names.
     return system
 
 
@@ -68,6 +85,12 @@ def _system(url: str) -> Iterator[Any]:
     except Exception as error:  # Each driver has errors of its own, such as botocore's.
         kind = type(error) if isinstance(error, (FileNotFoundError, PermissionError)) else OSError
         raise kind(f"{url}: {str(error) or type(error).__name__}") from error
+
+
+def prepare(url: str) -> None:
+    """Starts the client's own thread, which a Python that is exiting would refuse."""
+    with _system(url):
+        pass
 
 
 def _is_object_store(system: Any) -> bool:
