@@ -110,11 +110,19 @@ __attribute__((flatten)) void PoolBfloat16(const RowSource& from, const int32_t*
   }
 }
 
-// A row is widened into the first-level cache, and goes back only if its step has proved finite.
-// The state's scalars stay float32, as one of them counts steps.
+// The check fails if a widened row or its state is not finite, or could round up to infinity.
+template <class Rule>
+void AddToCheck(const float* wide, int64_t dim, FiniteCheck& check) {
+  constexpr float kOneUnitMore = 1 + 0x1p-7f;
+  ForLanes(0, (1 + Rule::kVectors) * dim,
+           [&](auto at) { check.Add(at.Load(wide) * kOneUnitMore * 0); });
+  for (int64_t s = 0; s < Rule::kScalars; ++s) check.Add(wide[(1 + Rule::kVectors) * dim + s] * 0);
+}
+
+// A run of rows is widened into the first-level cache and stepped there, and a row goes back only
+// if it has proved finite. The state's scalars stay float32, as one of them counts steps.
 template <class Rule>
 __attribute__((flatten)) int64_t UpdateBfloat16(const RowUpdate& update) {
-  constexpr float kOneUnitMore = 1 + 0x1p-7f;  // What rounding up could make infinite is refused.
   const Rule rule(update.hyper, update.step);
   const Span<const int32_t> slots = update.slots;
   int64_t dim = update.dim;
@@ -123,38 +131,54 @@ __attribute__((flatten)) int64_t UpdateBfloat16(const RowUpdate& update) {
   const int64_t ahead = RowsAhead((dim + width) / 2);
   Bfloat16* const rows = static_cast<Bfloat16*>(update.rows);
   Bfloat16* const states = static_cast<Bfloat16*>(update.state);
-  alignas(64) float wide[(1 + Rule::kVectors) * kMostDim + Rule::kScalars];
+  const auto prefetch = [&](int64_t i) {
+    if (i >= slots.size || slots[i] < 0) return;
+    PrefetchRow(rows + slots[i] * dim, dim);
+    PrefetchRow(states + slots[i] * width, width);
+  };
+  for (int64_t i = 0; i < ahead; ++i) prefetch(i);
+
+  alignas(64) float widened[(1 + Rule::kVectors) * kMostDim + Rule::kScalars];
+  const int64_t stride = dim + vectors + Rule::kScalars;
+  const int64_t run = std::size(widened) / stride;
   int64_t skipped = 0;
-  for (int64_t i = -ahead; i < slots.size; ++i) {
-    if (i + ahead < slots.size && slots[i + ahead] >= 0) {
-      PrefetchRow(rows + slots[i + ahead] * dim, dim);
-      PrefetchRow(states + slots[i + ahead] * width, width);
-    }
-    if (i < 0 || slots[i] < 0) continue;
-    Bfloat16* const row = rows + slots[i] * dim;
-    Bfloat16* const state = states + slots[i] * width;
-    float* const scalars = wide + dim + vectors;
-    ForLanes(0, dim, [&](auto at) { at.Store(wide, LoadWide(at, row)); });
-    ForLanes(0, vectors, [&](auto at) { at.Store(wide + dim, LoadWide(at, state)); });
-    if (Rule::kScalars > 0) std::memcpy(scalars, state + vectors, 4 * Rule::kScalars);
-
-    rule.Apply(wide, wide + dim, update.gradients + i * dim, dim);
+  for (int64_t begin = 0; begin < slots.size; begin += run) {
+    const int64_t end = std::min(begin + run, slots.size);
     FiniteCheck check;
-    ForLanes(0, dim, [&](auto at) {
-      auto zeros = at.Load(wide) * kOneUnitMore * 0;
-      for (int64_t v = 1; v <= Rule::kVectors; ++v) zeros *= at.Load(wide + v * dim) * kOneUnitMore;
-      check.Add(zeros);
-    });
-    for (int64_t s = 0; s < Rule::kScalars; ++s) check.Add(scalars[s] * 0);
-    if (!check.Holds()) {
-      ++skipped;
-      continue;
+    for (int64_t i = begin; i < end; ++i) {
+      prefetch(i + ahead);
+      if (slots[i] < 0) continue;
+      const Bfloat16* const row = rows + slots[i] * dim;
+      const Bfloat16* const state = states + slots[i] * width;
+      float* const wide = widened + (i - begin) * stride;
+      ForLanes(0, dim, [&](auto at) { at.Store(wide, LoadWide(at, row)); });
+      ForLanes(0, vectors, [&](auto at) { at.Store(wide + dim, LoadWide(at, state)); });
+      if (Rule::kScalars > 0)
+        std::memcpy(wide + dim + vectors, state + vectors, 4 * Rule::kScalars);
+      rule.Apply(wide, wide + dim, update.gradients + i * dim, dim);
     }
-
-    const Noise noise(update.keys[i]);
-    noise.Round(wide, dim, 0, row);
-    noise.Round(wide + dim, vectors, dim, state);
-    if (Rule::kScalars > 0) std::memcpy(state + vectors, scalars, 4 * Rule::kScalars);
+    for (int64_t i = begin; i < end; ++i) {
+      if (slots[i] >= 0) AddToCheck<Rule>(widened + (i - begin) * stride, dim, check);
+    }
+    const bool all_finite = check.Holds();
+    for (int64_t i = begin; i < end; ++i) {
+      if (slots[i] < 0) continue;
+      const float* const wide = widened + (i - begin) * stride;
+      if (!all_finite) {
+        FiniteCheck own;
+        AddToCheck<Rule>(wide, dim, own);
+        if (!own.Holds()) {
+          ++skipped;
+          continue;
+        }
+      }
+      Bfloat16* const state = states + slots[i] * width;
+      const Noise noise(update.keys[i]);
+      noise.Round(wide, dim, 0, rows + slots[i] * dim);
+      noise.Round(wide + dim, vectors, dim, state);
+      if (Rule::kScalars > 0)
+        std::memcpy(state + vectors, wide + dim + vectors, 4 * Rule::kScalars);
+    }
   }
   return skipped;
 }

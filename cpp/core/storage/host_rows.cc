@@ -80,6 +80,9 @@ void HostRows::WriteFirstState(char* to) const { format_.state.Pack(layout().fir
 void HostRows::Start(const Turnover& fresh) { StartAt(fresh.slots, fresh); }
 
 void HostRows::StartAt(Span<const int32_t> frames, const Turnover& fresh) {
+  if (frames.empty()) return;
+  std::vector<char> first_state(format_.state.bytes());
+  WriteFirstState(first_state.data());
   // Starting a row is the work of several lookups.
   ParallelRanges(frames.size, 128, 8 * frames.size, [&](int64_t i, int64_t end) {
     BeforeWriting({&frames[i], end - i});
@@ -92,7 +95,7 @@ void HostRows::StartAt(Span<const int32_t> frames, const Turnover& fresh) {
       float* const first = is_bfloat16() ? wide : reinterpret_cast<float*>(values(frames[i]));
       options_.first_values.Write(fresh.ids[i], fresh.first_ordinal + i, options_.dim, first);
       if (is_bfloat16()) format_.values.Pack(wide, values(frames[i]));
-      WriteFirstState(state(frames[i]));
+      std::copy(first_state.begin(), first_state.end(), state(frames[i]));
     }
   });
 }
