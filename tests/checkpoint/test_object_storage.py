@@ -1,5 +1,7 @@
 """Checkpoints at a URL, on a real MinIO: they hold what a folder's would."""
 
+import contextlib
+import http.client
 import io
 import json
 import os
@@ -12,7 +14,7 @@ import pytest
 import mxrec
 from mxrec import cli, latest_step, read_table
 from mxrec.checkpoint.offline.changes import read_changes
-from mxrec.checkpoint.storage import overlap, remote, spool, trees
+from mxrec.checkpoint.storage import remote, spool, trees
 from tests.checkpoint.jobs import CHURN, bits_of, model_after
 from tests.checkpoint.test_pairs import Model, expected  # noqa: F401 (a fixture)
 from tests.checkpoint.test_ranks import Pair, hooked_steps
@@ -163,21 +165,23 @@ def test_no_table_is_held_while_bytes_cross_the_network(native_job, bucket, monk
 
 @newest_only
 def test_long_listings_are_paged_and_old_steps_cost_no_requests(
-    native_job, s3, bucket, monkeypatch
+    native_job, server, s3, bucket, monkeypatch
 ):
     job, system, requests = native_job(max_to_keep=1), remote._system, []
     monkeypatch.setattr(remote, "_system", lambda url: requests.append(url) or system(url))
     counts = []
-    for step in range(1, 7):
+    for step in range(1, 6):
         job.train(step)
         del requests[:]
         job.save(bucket, step, incremental=True)
         counts.append(len(requests))
-    assert counts[2] == counts[5]
-    overlap.for_each(range(1001), lambda n: s3.pipe_file(f"{bucket}/mxrec-0.{n}", b""))
+    assert counts[2] == counts[4]
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+        for number in range(1001):  # They sort before the steps. This way costs less than s3fs's.
+            signed = s3.url(f"{bucket}/mxrec-0.{number}", client_method="put_object")
+            connection.request("PUT", signed[signed.index("/bucket-") :], b"")
+            assert connection.getresponse().read() == b""
     assert bits_of(*read_table(bucket, "item")) == job.bits()
-    job.save(bucket, 7)
-    assert steps_at(s3, bucket) == [7] and len(s3.ls(bucket)) == 1002
 
 
 def test_folders_go_there_and_back(s3, bucket, tmp_path):

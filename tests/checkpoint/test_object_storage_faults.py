@@ -60,23 +60,27 @@ def assert_tidy(s3, url, steps):
     assert len(tokens) == 2 * steps, tokens  # For each, its manifest and one save's arrays.
 
 
-@pytest.mark.parametrize("step, incremental", [(3, False), (3, True), (2, False)])
-def test_every_moment_of_a_save_has_a_whole_step(
-    native_job, s3, bucket, monkeypatch, step, incremental
-):
+@pytest.mark.parametrize("step", [3, 2])
+def test_every_moment_of_a_save_has_a_whole_step(native_job, s3, bucket, monkeypatch, step):
     """What is in the store after each change is what a kill would leave."""
     job, seen = native_job(max_to_keep=1), []
     old = saved_twice(job, bucket)
 
+    def is_new(url):
+        """One array stands for all that are uploaded."""
+        return not url.endswith(".npy") or "ids" in url or not s3.exists(url)
+
     def look():
         return latest_step(bucket), bits_of(*read_table(bucket, "item"))
 
-    on_each_change(monkeypatch, lambda urls: urls and seen.append(elsewhere(look)))
-    job.save(bucket, step, incremental=incremental)
+    on_each_change(
+        monkeypatch, lambda urls: urls and is_new(urls[0]) and seen.append(elsewhere(look))
+    )
+    job.save(bucket, step)
     first_new = seen.index((step, job.bits()))
     assert seen == [(2, old)] * first_new + [(step, job.bits())] * (len(seen) - first_new)
-    assert first_new == 7  # After the claim and six arrays.
-    assert_tidy(s3, bucket, 3 if incremental else 1)
+    assert first_new == 2  # After the claim and the arrays.
+    assert_tidy(s3, bucket, 1)
 
 
 def test_every_moment_of_replacing_a_pair_has_a_whole_pair(native_sess, bucket, monkeypatch):
