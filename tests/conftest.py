@@ -26,6 +26,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    if "s3" in item.fixturenames:
+        item.add_marker("services")
+
+
 def pytest_collection_finish():
     # Building graphs sets off many collections, and each would visit all of TensorFlow's objects.
     gc.freeze()

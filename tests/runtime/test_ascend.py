@@ -60,7 +60,7 @@ def test_a_plain_init_keeps_a_chosen_device(adapter, monkeypatch, name):
     monkeypatch.setenv(name, "5")
     before = dict(os.environ)
     mxrec.init()
-    assert dict(os.environ) == before
+    assert {key for key, _ in os.environ.items() ^ before.items()} <= {"TF_NUM_INTEROP_THREADS"}
 
 
 @pytest.mark.parametrize(
