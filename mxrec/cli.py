@@ -8,6 +8,7 @@ import sys
 from typing import Sequence
 
 from mxrec._version import __version__
+from mxrec.checkpoint.importing import command as importing
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,6 +36,8 @@ def _run(arguments: argparse.Namespace) -> int:
         from mxrec import doctor
 
         return doctor.run(arguments.config)
+    if arguments.command == "import":
+        return importing.run(arguments)
     if arguments.command == "push":
         from mxrec.serving.push import push
 
@@ -62,6 +65,10 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("table", help="the table's name")
     export.add_argument(
         "output", help="NAME.npz, or NAME.tsv for TensorBoard's projector (and NAME.metadata.tsv)"
+    )
+    purpose = "write a checkpoint from another library's"
+    importing.add_arguments(
+        commands.add_parser("import", help=purpose, description=f"import: {purpose}.")
     )
     push = commands.add_parser(
         "push",

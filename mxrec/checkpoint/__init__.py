@@ -4,12 +4,8 @@
 on arrays from anywhere, and the rest on arrays in folders.
 """
 
+import importlib
 from typing import TYPE_CHECKING
-
-import mxrec
-from mxrec.checkpoint.offline.changes import read_changes
-from mxrec.checkpoint.offline.reading import read_table
-from mxrec.checkpoint.storage.opening import latest_step
 
 __all__ = [
     "CheckpointHook",
@@ -21,16 +17,25 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from mxrec.checkpoint.offline.changes import read_changes
+    from mxrec.checkpoint.offline.reading import read_table
     from mxrec.checkpoint.savers.hook import CheckpointHook
     from mxrec.checkpoint.savers.table_saver import EmbeddingTableSaver
     from mxrec.checkpoint.savers.tf_saver import Saver
+    from mxrec.checkpoint.storage.opening import latest_step
 else:
+    # The others are the savers.
+    _HOMES = {
+        "latest_step": "mxrec.checkpoint.storage.opening",
+        "read_changes": "mxrec.checkpoint.offline.changes",
+        "read_table": "mxrec.checkpoint.offline.reading",
+    }
 
     def __getattr__(name: str) -> object:
-        """The savers need TensorFlow, so they are imported at their first use."""
+        """Imports a name at its first use: the savers need TensorFlow, and the rest NumPy."""
         if name not in __all__:
             raise AttributeError(f"module 'mxrec.checkpoint' has no attribute {name!r}")
-        return getattr(mxrec, name)
+        return getattr(importlib.import_module(_HOMES.get(name, "mxrec")), name)
 
     def __dir__() -> "list[str]":
         return sorted({*globals(), *__all__})

@@ -24,7 +24,7 @@ Make = Callable[[tf.DType, List[Any], str], Any]
 _RUN_BYTES = 2**26
 
 
-def _shift(values: tf.Tensor, bits: int) -> tf.Tensor:
+def shift(values: tf.Tensor, bits: int) -> tf.Tensor:
     shifted = tf.bitwise.right_shift(tf.cast(values, tf.uint64), tf.cast(bits, tf.uint64))
     return tf.cast(shifted, tf.int64)
 
@@ -32,7 +32,7 @@ def _shift(values: tf.Tensor, bits: int) -> tf.Tensor:
 def find(ids: tf.Tensor, directory: tf.Tensor, id_in: Callable[[tf.Tensor], Any]) -> tf.Tensor:
     """The slot of each id, or the default row's. `id_in` gives the ids that some slots hold."""
     slots = index.locate(
-        ids, directory[0], directory[1], lambda at: tf.gather(directory, at), _shift
+        ids, directory[0], directory[1], lambda at: tf.gather(directory, at), shift
     )
     return compat.where(tf.equal(id_in(slots), ids), slots, directory[2])
 

@@ -65,6 +65,11 @@ def locate(ids: Any, salt: Any, buckets: Any, read: Callable[[Any], Any], shift:
     return first + _offset(mixed, words, count, shift)
 
 
+def scattered(ids: Any, count: Any, shift: Shift) -> Any:
+    """A quick hash below `count`, for where a collision costs only time."""
+    return _below(ids * _SPREAD, count, shift)
+
+
 def slots_of(ids: np.ndarray, directory: np.ndarray) -> np.ndarray:
     return locate(ids, directory[0], directory[1], directory.take, _shift)
 

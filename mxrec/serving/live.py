@@ -64,6 +64,9 @@ class LiveModel:
         self._follower = Follower(self._call, f"the model {path}", save_path)
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
+        # With oneDNN, TensorFlow never gives large blocks back, and so would keep a table that is
+        # replaced. It reads this when it first allocates.
+        os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
         self._sess = tf.Session(graph=tf.Graph(), config=host_config())
         with contextlib.ExitStack() as stack:
             stack.callback(self._sess.close)
@@ -90,9 +93,12 @@ class LiveModel:
         self._inputs = dense_infos(signatures["serving_default"].inputs)
         outputs = dense_infos(signatures["serving_default"].outputs)
         self._outputs = {key: info.name for key, info in outputs.items()}
+        # A signature's first run optimizes its graph, which is better not done beside requests.
+        for table in protocol.served_tables(self._call):
+            self._call(protocol.update_signature(table.layout.name), protocol.IDLE)
 
     def _tell(self, step: int) -> None:
-        _LOG.info("%s serves step %d", self._follower.label, step)
+        _LOG.debug("%s serves step %d", self._follower.label, step)
 
     def _run(self, fetches: Any, feeds: dict[str, Any]) -> Any:
         if self._closed.is_set():

@@ -28,12 +28,14 @@ from mxrec.serving.layouts import Layout
 FORMAT = 1
 STATUS = "mxrec_status"
 
-# The body of PUT is ids and then a line for each, whose first word is HAS_ROW or REMOVED. That of
-# STAGE is some lines of the table that SWAP then puts in the old one's place.
+# The body of PUT is ids and then a line for each, whose first word is HAS_ROW, or REMOVED before
+# the default row. That of STAGE is some lines of a table, which SWAP puts in the old one's place.
 PUT, STAGE, SWAP = 1, 2, 3
 HAS_ROW, REMOVED = 1, 2
 STATE_WORDS = 5
 HEADER_WORDS = 3 + 2 * STATE_WORDS
+# A request that does nothing, as no ticket is negative.
+IDLE = b"\xff" * 8 * HEADER_WORDS
 
 # Lookups wait while a PUT is applied, so it is short. In Base64 a STAGE is still under 1 MB, which
 # is the least that servers and proxies take by default.
@@ -120,8 +122,10 @@ class ServedTable:
             some_ids, some_rows = ids[start : start + step], rows[start : start + step]
             lines = np.zeros((len(some_ids), layout.line_words), np.int64)
             lines[: len(some_rows), 0], lines[len(some_rows) :, 0] = HAS_ROW, REMOVED
-            for column, values in zip(layout.columns, layout.encode(some_rows)):
-                column.within(lines)[: len(some_rows)] = values
+            filled = np.full((len(lines), layout.dim), layout.default_value, np.float32)
+            filled[: len(some_rows)] = some_rows
+            for column, values in zip(layout.columns, layout.encode(filled)):
+                column.within(lines)[:] = values
             self._send([PUT, len(lines), 0], at, save, some_ids, lines)
         self._send([PUT, 0, 0], save, save)
 

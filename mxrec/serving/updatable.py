@@ -6,6 +6,9 @@ on with the value that it has read. A new base is staged in a second variable, t
 one's place, and only then is the overlay emptied. A lookup asks the overlay first. So one that
 finds a change gone has the base that holds it.
 
+The hash table is slow, so a lookup asks it only for ids whose *mark* is set: one of many bytes, by
+a hash of the id. Marks are set before a change goes in, and cleared after the overlay is emptied.
+
 `protocol` has the requests. They take turns among themselves, under a lock that no lookup takes.
 """
 
@@ -18,7 +21,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.runtime import compat
 from mxrec.serving import graphs, index, protocol
-from mxrec.serving.frozen import FrozenTable, Make, find
+from mxrec.serving.frozen import FrozenTable, Make, find, shift
 from mxrec.serving.layouts import Arrays, Options, Source
 from mxrec.serving.protocol import HEADER_WORDS, STATE_WORDS
 from mxrec.serving.signatures import signature_def
@@ -37,6 +40,17 @@ def _after(earlier: Any, tensor: Any) -> tf.Tensor:
         return tf.identity(tensor)
 
 
+def _marks_for(lines: Any) -> Any:
+    """So many that a full overlay sets about a tenth of them."""
+    return lines + lines // 2 + 4096
+
+
+def _mark_of(ids: tf.Tensor, marks: tf.Tensor) -> tf.Tensor:
+    """Each id's place among the marks, which an int32 holds."""
+    count = tf.minimum(tf.size(marks, out_type=tf.int64), 2**31 - 1)
+    return index.scattered(ids, count, shift)
+
+
 def _for_each(request: tf.Tensor, scalar: tf.Tensor) -> tf.Tensor:
     return tf.fill([tf.size(request)], scalar)
 
@@ -44,11 +58,14 @@ def _for_each(request: tf.Tensor, scalar: tf.Tensor) -> tf.Tensor:
 class UpdatableTable(FrozenTable):
     def _parts(self) -> dict[str, tuple[Any, ...]]:
         lines = (np.int64, self.layout.line_words)
-        return {self.layout.lines_part: lines, "staged": lines, "state": (np.int64,)}
+        others = {"staged": lines, "marks": (np.int8,), "state": (np.int64,)}
+        return {self.layout.lines_part: lines, **others}
 
     def values(self, source: Source, saved_as: str) -> Arrays:
         state = np.array(protocol.State.first(self.layout, saved_as).words(), np.int64)
-        return dict(zip(self.variables, (self.layout.lines(source), self._no_lines(), state)))
+        lines = self.layout.lines(source)
+        marks = np.zeros(_marks_for(len(lines)), np.int8)
+        return dict(zip(self.variables, (lines, self._no_lines(), marks, state)))
 
     def _no_lines(self) -> np.ndarray:
         return np.zeros((0, self.layout.line_words), np.int64)
@@ -63,9 +80,13 @@ class UpdatableTable(FrozenTable):
         )
 
     def _gather(self, ids: tf.Tensor, left_out: tf.Tensor | None) -> tuple[list[Any], tf.Tensor]:
-        words = self.layout.line_words
+        words, marks = self.layout.line_words, self.variables["marks"].read_value()
+        is_marked = tf.cast(tf.gather(marks, _mark_of(ids, marks)), tf.bool)
+        marked = tf.where_v2(is_marked if left_out is None else is_marked & ~left_out)
         changes = tf.raw_ops.LookupTableFindV2(
-            table_handle=self._overlay(), keys=ids, default_value=np.zeros(words, np.int64)
+            table_handle=self._overlay(),
+            keys=tf.gather_nd(ids, marked),
+            default_value=np.zeros(words, np.int64),
         )
         changes.set_shape([None, words])
         with tf.control_dependencies([changes]):
@@ -73,18 +94,20 @@ class UpdatableTable(FrozenTable):
         flat = tf.reshape(base, [-1])
         size, first = flat[2], (flat[1] + (index.HEADER + words - 1)) // words
         slots = find(ids, flat, lambda at: tf.gather(flat, (at + first) * words))
-        kinds = changes[:, 0]
-        slots = compat.where(tf.equal(kinds, protocol.REMOVED), size, slots)
-        is_changed = tf.equal(kinds, protocol.HAS_ROW)
         if left_out is not None:
-            slots, is_changed = compat.where(left_out, size + 1, slots), is_changed & ~left_out
-        lines = tf.raw_ops.Select(condition=is_changed, x=changes, y=tf.gather(base, slots + first))
+            slots = compat.where(left_out, size + 1, slots)
+
+        found = tf.reshape(tf.where_v2(changes[:, 0] > 0), [-1])
+        changed, changes = tf.gather(marked, found), tf.gather(changes, found)
+        lines = tf.tensor_scatter_nd_update(tf.gather(base, slots + first), changed, changes)
+        as_slots = compat.where(tf.equal(changes[:, 0], protocol.REMOVED), size, size + 2)
+        is_default = tf.equal(tf.tensor_scatter_nd_update(slots, changed, as_slots), size)
         columns = []
         for column in self.layout.columns:
             values = tf.bitcast(lines[:, column.start : column.stop], column.dtype)
             padded = 8 * (column.stop - column.start) // np.dtype(column.dtype).itemsize
             columns.append(tf.reshape(values, [-1, padded])[:, : column.width])
-        return columns, tf.equal(slots, size) & ~is_changed
+        return columns, is_default
 
     def answer(self, state: tf.Tensor) -> tf.Tensor:
         """A JSON list of a state's words and the overlay's size."""
@@ -101,17 +124,14 @@ class UpdatableTable(FrozenTable):
         with tf.control_dependencies([lock]):
             state = self.variables["state"].read_value()
 
-        def put() -> tf.Tensor:
-            lines = tf.reshape(body[total:], tf.stack([total, self.layout.line_words]))
-            insert = tf.raw_ops.LookupTableInsertV2
-            return _after(insert(table_handle=self._overlay(), keys=body[:total], values=lines), 0)
-
         def act() -> tf.Tensor:
             done = tf.cond(
                 tf.equal(action, protocol.SWAP),
                 lambda: self._swap(total),
                 lambda: tf.cond(
-                    tf.equal(action, protocol.STAGE), lambda: self._stage(total, first, body), put
+                    tf.equal(action, protocol.STAGE),
+                    lambda: self._stage(total, first, body),
+                    lambda: self._put(total, body),
                 ),
             )
             left = _after(done, wanted)
@@ -121,6 +141,20 @@ class UpdatableTable(FrozenTable):
         with tf.control_dependencies([answer]):
             released = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
         return {"answer": _for_each(request, _after(released, answer))}
+
+    def _put(self, total: tf.Tensor, body: tf.Tensor) -> tf.Tensor:
+        ids, lines = (
+            body[:total],
+            tf.reshape(body[total:], tf.stack([total, self.layout.line_words])),
+        )
+        variable = self.variables["marks"]
+        marks = variable.read_value()
+        marks = _written(marks, _mark_of(ids, marks), tf.cast(tf.ones_like(ids), tf.int8))
+        ids = _after(variable.assign(marks, read_value=False), ids)
+        insert = tf.raw_ops.LookupTableInsertV2(
+            table_handle=self._overlay(), keys=ids, values=lines
+        )
+        return _after(insert, 0)
 
     def _stage(self, total: tf.Tensor, first: tf.Tensor, body: tf.Tensor) -> tf.Tensor:
         variable, words = self.variables["staged"], self.layout.line_words
@@ -133,9 +167,7 @@ class UpdatableTable(FrozenTable):
         )
         fits = (first >= 0) & (stop <= tf.shape(staged, out_type=tf.int64)[0])
         places = _after(_check(fits, "the lines do not fit"), tf.range(first, stop))
-        # After a scatter, every read of the variable would copy it, the swap's included.
-        staged = tf.raw_ops.InplaceUpdate(x=staged, i=tf.cast(places, tf.int32), v=lines)
-        return _after(variable.assign(staged, read_value=False), 0)
+        return _after(variable.assign(_written(staged, places, lines), read_value=False), 0)
 
     def _swap(self, total: tf.Tensor) -> tf.Tensor:
         staged = self.variables["staged"].read_value()
@@ -156,7 +188,13 @@ class UpdatableTable(FrozenTable):
 
         count = tf.size(ids)
         loop = tf.while_loop(lambda start: start < count, remove, [freed], parallel_iterations=1)
-        return tf.nest.flatten(loop)[0]
+        marks = _after(tf.nest.flatten(loop)[0], tf.fill([_marks_for(total)], np.int8(0)))
+        return _after(self.variables["marks"].assign(marks, read_value=False), 0)
+
+
+def _written(value: tf.Tensor, places: tf.Tensor, entries: tf.Tensor) -> tf.Tensor:
+    """Writes into a variable's value. After a scatter, every read of the variable would copy it."""
+    return tf.raw_ops.InplaceUpdate(x=value, i=tf.cast(places, tf.int32), v=entries)
 
 
 def _check(holds: tf.Tensor, message: str) -> Any:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import mxrec
 from mxrec.keras import export_saved_model, layers
+from mxrec.serving.follower import Follower
 from tests.driver import assert_close
 from tests.keras_layers.models import (
     GRADIENT,
@@ -85,6 +86,31 @@ def test_exports_give_the_outputs_of_their_models_without_mxrec(tmp_path):
     size = len(rows_of(sequential.layers[0]))
     table = [[size * 3 // 4 + 5], [size + 1], [size + 2, 4]]  # Its directory, ids and rows.
     assert stored_variables(tmp_path / "a") == sorted([[1], [4, 1], *table])
+
+
+def test_an_updatable_export_follows_the_layers_saves(tmp_path):
+    ids = keras.Input((), dtype="int64", name="ids")
+    layer = layers.Embedding(2, 16, name="item", weights=([7, 8], [[1.0, 2.0], [3.0, 4.0]]))
+    model, saver = keras.Model(ids, {"rows": layer(ids)}), mxrec.EmbeddingTableSaver([layer.params])
+    saver.save(None, tmp_path / "ckpt", 1)
+    (tmp_path / "notes").write_text("warm up")
+    options = {"quantize": "bfloat16", "assets_extra": {"notes": tmp_path / "notes"}}
+    export_saved_model(model, tmp_path / "export", updatable=True, **options)
+    assert (tmp_path / "export/assets.extra/notes").read_text() == "warm up"
+    loaded, asked = tf.saved_model.load(str(tmp_path / "export")), np.int64([7, 8, 9])
+
+    def call(name, request):
+        return loaded.signatures[name](request=tf.constant([request]))["answer"].numpy()[0]
+
+    with mxrec.serving.LiveModel(tmp_path / "export", tmp_path / "ckpt", None) as live:
+        assert live.step == 1
+        for step in (2, 3, 4):
+            layer.params.upsert([9], [[step, 0.5]])
+            layer.params.remove([8])
+            saver.save(None, tmp_path / "ckpt", step, incremental=step != 3)
+            assert live.refresh() == Follower(call, "it", tmp_path / "ckpt").refresh() == step
+            for rows in (live.predict(ids=asked)["rows"], loaded.serve(asked)["rows"]):
+                assert_close(rows, [[1, 2], [0, 0], [step, 0.5]])
 
 
 class Traced(keras.Model):
