@@ -1,4 +1,4 @@
-"""Keras 3 layers on mxrec's tables, and what training and serving them takes. See docs/keras.md."""
+"""Keras layers on mxrec's tables, and what training and serving them takes. See docs/keras.md."""
 
 from mxrec.runtime import requirements as _requirements  # noqa: F401 (it says what to install)
 
@@ -7,8 +7,17 @@ from mxrec.keras import versions  # noqa: F401 (first: the others would fail les
 
 # isort: split
 from mxrec.keras import callbacks, layers
-from mxrec.keras.distributed import DistributedOptimizer
 from mxrec.keras.export import export_saved_model
 from mxrec.keras.holder import get_tables
+from mxrec.keras.inputs import string_ids
+from mxrec.keras.optimizer import DistributedOptimizer, Optimizer
 
-__all__ = ["DistributedOptimizer", "callbacks", "export_saved_model", "get_tables", "layers"]
+__all__ = [
+    "DistributedOptimizer",
+    "Optimizer",
+    "callbacks",
+    "export_saved_model",
+    "get_tables",
+    "layers",
+    "string_ids",
+]

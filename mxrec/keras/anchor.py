@@ -1,9 +1,4 @@
-"""The Keras weight that stands for a table's rows.
-
-Its gradient is a receipt (see `receipts`). It asks to be overwritten with its gradient, as Keras's
-float8 scales do, so every optimizer hands the receipt back untouched, once for each step that it
-applies. That is when the table takes its step. The weight itself stays zero.
-"""
+"""What ties a table's rows to Keras's training: a small weight, whose gradient is a receipt."""
 
 from __future__ import annotations
 
@@ -12,51 +7,68 @@ import logging
 import weakref
 from typing import Any, Sequence
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from mxrec.backends.interface import Ticket
 from mxrec.keras import callers, receipts
+from mxrec.keras.receipts import Claim
 from mxrec.optimizers.base import SparseOptimizer
-from mxrec.runtime import compat, state
+from mxrec.runtime import state
 from mxrec.runtime.native import ops, shaped
-from mxrec.runtime.scopes import HOST
+from mxrec.table.sums import sum_by_id
 from mxrec.table.table import InnerTable
 
 _LOG = logging.getLogger("mxrec")
 _keys = itertools.count()
 _anchors: weakref.WeakValueDictionary[int, Anchor] = weakref.WeakValueDictionary()
 
-_BY_KERAS_ONLY = (
-    "only a Keras 3 optimizer can train its rows: call optimizer.apply(gradients, "
-    "model.trainable_variables), with those variables and not their .value"
-)
 
+class Anchor:
+    """One table's side of training.
 
-class Anchor(compat.KerasVariableHooks, keras.Variable):
-    """Turns the steps of a Keras optimizer into steps of one table."""
+    Attributes:
+      weight: the variable that stands for the rows among a model's weights. It stays zero.
+      optimizer: the one that a layer was given for the rows, if any.
+      is_wrapped: whether a `mxrec.keras.Optimizer` has been built for the weight.
+      is_copy: whether the table was made from a config, and has not been loaded since.
+      held: the gradients that have been handed to an optimizer, and wait for its step.
+      held_for: the number of that step.
+    """
 
-    stands_for_rows = True  # For mxrec.distributed.allreduce_gradients.
+    weight: Any
 
     def __init__(self, table: InnerTable) -> None:
-        self._table = table
+        self.table = table
         self.optimizer: SparseOptimizer | None = None
-        self.saved_with: dict[str, Any] = {}  # What a tf.train.Checkpoint takes along.
-        self.ledger = receipts.Ledger()
+        self.is_wrapped = self.is_copy = False
+        self.ledger = receipts.Ledger(self._norm_of)
+        self.held: list[Claim] = []
+        self.held_for: int | None = None
         self._ticket_structure: Any = None
+        self._warned: set[str] = set()
         self._key = next(_keys)
         _anchors[self._key] = self
-        super().__init__("zeros", receipts.SHAPE, "float32", autocast=False, name="rows")
-        self.overwrite_with_gradient = True
-        self.constraint = _Refusal(table.about)
 
-    def tf_variable(self, value: Any) -> tf.Variable:
-        with tf.init_scope(), tf.device(HOST):
-            return tf.Variable(value, name=self.name, constraint=_Refusal(self._table.about))
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            _LOG.warning("%s%s", self.table.about, text)
 
-    def checkpoint_children(self) -> dict[str, Any]:
-        return dict(self.saved_with)
+    def forget_steps(self) -> None:
+        """For a table that has just been loaded."""
+        self.is_copy, self.held, self.held_for = False, [], None
+
+    def hold_back_lookups(self) -> None:
+        """For an update in a branch, which TensorFlow orders only by the variables it uses."""
+        self._variable().assign(tf.zeros(receipts.SHAPE))
+
+    def earlier_updates(self) -> tf.Tensor:
+        """What a lookup must wait for."""
+        return tf.convert_to_tensor(self.weight)
+
+    def _variable(self) -> tf.Variable:
+        return self.weight if isinstance(self.weight, tf.Variable) else self.weight.value
 
     def watch(self, rows: tf.Tensor, ticket: Ticket) -> tf.Tensor:
         """The `Watch` of a training lookup."""
@@ -68,24 +80,19 @@ class Anchor(compat.KerasVariableHooks, keras.Variable):
         return self._tie(rows, [])
 
     def _tie(self, rows: tf.Tensor, ticket: Sequence[tf.Tensor]) -> tf.Tensor:
-        inputs = [tf.convert_to_tensor(self.value), *ticket]
+        inputs = [tf.convert_to_tensor(self.weight), *ticket]
         return shaped(ops.mxrec_watch(rows, inputs, key=self._key), rows.shape)
 
     def receipt_for(self, gradient: Any, ticket: Sequence[tf.Tensor]) -> tf.Tensor | None:
         """This weight's gradient, given that of a lookup's rows."""
-        if ticket and self.optimizer is not None:
+        if ticket:
             return self.ledger.issue(tf.convert_to_tensor(gradient), ticket)
         if not self._is_asked_for():
             return None
-        if not ticket:
-            raise RuntimeError(
-                f"{self._table.about}its layer was called without training=True, so its rows have "
-                "no gradient. Pass training=True to the model or layer (in a subclassed model, "
-                "give call() a training argument), or freeze the layer with trainable = False"
-            )
         raise RuntimeError(
-            f"{self._table.about}its layer has no optimizer, so its rows cannot be trained. Pass "
-            "one, such as optimizer=mxrec.AdamOptimizer(), or freeze it with trainable = False"
+            f"{self.table.about}its layer was called without training=True, so its rows have "
+            "no gradient. Pass training=True to the model or layer (in a subclassed model, "
+            "give call() a training argument), or freeze the layer with trainable = False"
         )
 
     def _is_asked_for(self) -> bool:
@@ -94,86 +101,56 @@ class Anchor(compat.KerasVariableHooks, keras.Variable):
         if not asking or "sources" not in asking[0]:
             return True
         sources = tf.nest.flatten(asking[0]["sources"])
-        return any(source is self or source is self.value for source in sources)
+        return any(source is self.weight or source is self._variable() for source in sources)
 
-    def assign(self, value: Any) -> tf.Tensor:
-        """Applies the gradients that `value` is the receipt for, if an optimizer is calling."""
-        value = tf.convert_to_tensor(value, tf.float32)
-        optimizers = [call["self"] for call in callers.calls(keras.optimizers.Optimizer, "apply")]
-        if not optimizers:
-            self._require_zeros(value)
-            return value
-        divisor = _divisor(self._table.about, optimizers)
-        accumulating = bool(optimizers[0].gradient_accumulation_steps)
-        job_step = tf.cast(optimizers[0].iterations, tf.int64)
-        if tf.executing_eagerly():
-            self._redeem(value, divisor, job_step, accumulating)
-            return value
-        claims = self.ledger.trace(value)
-        if claims is not None:
-            self._step(claims, divisor, job_step)
-        else:
-            anchor = weakref.proxy(self)  # TensorFlow never lets go of the function.
-            inputs = [value, divisor, job_step]
-            tf.py_function(lambda *values: anchor._redeem(*values, accumulating), inputs, [])
-        return value
-
-    def _require_zeros(self, value: tf.Tensor) -> None:
-        """`set_weights` and the like may write back what they read."""
-        message = f"{self._table.about}its weight holds no rows and stays zero; {_BY_KERAS_ONLY}"
-        if not tf.executing_eagerly():
-            tf.debugging.Assert(tf.reduce_all(value == 0), [message])
-        elif np.any(value):
-            raise RuntimeError(message)
-        for call in callers.calls(keras.callbacks.EarlyStopping, "on_train_end")[-1:]:
-            if self.trainable and not getattr(call["self"], "restores_rows", False):
-                _LOG.warning(
-                    "%sKeras's EarlyStopping restores the best dense weights, but not the rows "
-                    "that go with them; use mxrec.keras.callbacks.EarlyStopping",
-                    self._table.about,
-                )
-
-    def _redeem(
-        self, value: tf.Tensor, divisor: Any, job_step: tf.Tensor, accumulating: bool
-    ) -> None:
-        about = self._table.about
-        claims, unknown, issued = self.ledger.redeem(value.numpy())
-        if accumulating and (claims or unknown) and issued > receipts.PLACES:
+    def redeem(self, receipt: np.ndarray) -> list[Claim]:
+        claims = self.ledger.redeem(receipt)
+        if claims is None:
             raise RuntimeError(
-                f"{about}gradient_accumulation_steps times its lookups in a step must be at most "
-                f"{receipts.PLACES}, got {issued} gradients"
+                f"{self.table.about}this gradient cannot be applied to its rows. A gradient is "
+                f"applied once, is among the table's latest {receipts.PLACES}, and is only added "
+                "to others, multiplied by a finite number or clipped on the way. Across ranks, "
+                "use mxrec.distributed.allreduce_gradients"
             )
-        if accumulating and unknown:
-            _LOG.warning(
-                "%sthe optimizer was saved between two of its gradient_accumulation_steps, and the "
-                "rows' gradients were not, so this step lacks %d of them",
-                about,
-                unknown,
-            )
-        elif unknown:
-            raise RuntimeError(
-                f"{about}this gradient cannot be applied to its rows. A gradient is applied once, "
-                f"is among the table's latest {receipts.PLACES}, and is only added to others or "
-                "multiplied by a finite number on the way. Across ranks, use "
-                "mxrec.distributed.allreduce_gradients"
-            )
-        if claims:
-            self._step(claims, float(divisor), job_step)
+        return claims
 
-    def _step(self, claims: Sequence[receipts.Claim], divisor: Any, job_step: tf.Tensor) -> None:
-        assert self.optimizer is not None  # Or there would have been no receipt.
-        with self._table.scope("update"):
-            gradients = []
-            for gradient, ticket, factor in claims:
-                factor = factor / divisor
-                gradient = tf.convert_to_tensor(gradient)
-                if tf.is_tensor(factor) or factor != 1:
-                    gradient = gradient * factor
-                tensors = [tf.convert_to_tensor(each) for each in ticket]
-                gradients.append(
-                    (tf.nest.pack_sequence_as(self._ticket_structure, tensors), gradient)
-                )
-            self.optimizer.update_table(self._table, gradients, job_step)
+    def gradient_of(self, claim: Claim) -> tuple[Ticket, tf.Tensor]:
+        """What a claim asks the table to apply."""
+        ticket, gradient = self._tensors(claim)
+        if claim.bound is not None:
+            self.warn_once(
+                "its gradient was clipped by value before it reached the optimizer. The rows "
+                "learn only the upper limit of that, and are clipped to it on both sides, one "
+                "lookup at a time. Pass clipvalue to an optimizer inside mxrec.keras.Optimizer"
+            )
+            ticket, gradient = self._summed_if_free(ticket, gradient)
+            gradient = tf.clip_by_value(gradient, -claim.bound, claim.bound)
+        if tf.is_tensor(claim.factor) or claim.factor != 1:
+            gradient = gradient * claim.factor
+        return ticket, gradient
+
+    def _tensors(self, claim: Claim) -> tuple[Ticket, tf.Tensor]:
+        tensors = [tf.convert_to_tensor(each) for each in claim.ticket]
+        ticket = tf.nest.pack_sequence_as(self._ticket_structure, tensors)
+        return ticket, tf.convert_to_tensor(claim.gradient)
+
+    def _summed_if_free(self, ticket: Ticket, gradient: tf.Tensor) -> tuple[Ticket, tf.Tensor]:
+        """On several ranks it is summed by id already. A table that accumulates cannot sum."""
+        if state.current().size > 1 or (self.optimizer and self.optimizer._rule.runs > 1):
+            return ticket, gradient
+        return sum_by_id({self.table: [(ticket, gradient)]})[self.table]
+
+    def _norm_of(self, claim: Claim) -> float:
+        # A program that has combined its dense gradients must get one norm on every rank.
+        if state.current().size > 1 and not self.is_wrapped:
+            return 0.0
+        sums = self._summed_if_free(*self._tensors(claim))[1].numpy()
+        return float(np.sqrt(np.einsum("ij,ij->", sums, sums, dtype=np.float64)))
+
+
+def anchor_of(variable: Any) -> Anchor | None:
+    """None for an ordinary variable."""
+    return getattr(variable, "stands_for_rows", None)
 
 
 @tf.RegisterGradient("MxrecWatch")
@@ -182,37 +159,3 @@ def _watch_gradient(op: tf.Operation, gradient: Any) -> list[tf.Tensor | None]:
     ticket = list(op.inputs[2:])
     receipt = None if anchor is None else anchor.receipt_for(gradient, ticket)
     return [None, receipt, *[None] * len(ticket)]
-
-
-class _Refusal(keras.constraints.Constraint):
-    """Only an optimizer that would leave the rows untrained gets as far as a constraint."""
-
-    def __init__(self, about: str) -> None:
-        self._about = about
-
-    def __call__(self, _: Any) -> None:
-        raise RuntimeError(self._about + _BY_KERAS_ONLY)
-
-
-def _divisor(about: str, optimizers: Sequence[Any]) -> Any:
-    """What optimizers that wrap one another, innermost first, divide a gradient by."""
-    inner = optimizers[0]
-    for option in ("clipnorm", "clipvalue", "global_clipnorm"):
-        if getattr(inner, option):
-            raise ValueError(
-                f"{about}the Keras optimizer's {option} cannot reach its rows. Leave it out; to "
-                "clip, pass the gradients through tf.clip_by_global_norm in a train_step"
-            )
-    if inner.use_ema:
-        raise ValueError(f"{about}use_ema cannot average its rows; leave it out of the optimizer")
-    divisor = float(inner.gradient_accumulation_steps or 1) * (inner.loss_scale_factor or 1)
-    scalers = [each for each in optimizers if isinstance(each, keras.optimizers.LossScaleOptimizer)]
-    if not scalers:
-        return divisor
-    if inner.gradient_accumulation_steps or state.current().size > 1:
-        other = "gradient_accumulation_steps" if inner.gradient_accumulation_steps else "ranks"
-        raise ValueError(
-            f"{about}the scale of a LossScaleOptimizer may differ between {other}, so it cannot "
-            "train these rows. Compile with auto_scale_loss=False, and set loss_scale_factor"
-        )
-    return divisor * tf.convert_to_tensor(scalers[0].dynamic_scale)

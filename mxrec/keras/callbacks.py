@@ -4,23 +4,34 @@ from __future__ import annotations
 
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from mxrec import lifecycle
 from mxrec.checkpoint import packing
+from mxrec.keras import versions
 from mxrec.keras.holder import get_tables, holders_in
+from mxrec.keras.resuming import Checkpoint
+from mxrec.keras.versions import keras
 from mxrec.runtime import checks
 from mxrec.table.shards import shard_of
 from mxrec.table.table import inner_of
 
-__all__ = ["EarlyStopping", "TableStatistics"]
+__all__ = ["Checkpoint", "EarlyStopping", "TableStatistics"]
 
 
 class EarlyStopping(keras.callbacks.EarlyStopping):
     """Keras's `EarlyStopping`, whose `restore_best_weights` restores the tables too.
 
     It keeps a copy of each trainable table in memory, with its optimizer state.
+
+    Args:
+      monitor, min_delta, patience, verbose, mode, baseline, restore_best_weights, start_from_epoch:
+        as for `keras.callbacks.EarlyStopping`.
+
+    Raises:
+      ValueError: where Keras's raises it.
+
+    >>> stopping = mxrec.keras.callbacks.EarlyStopping(patience=2, restore_best_weights=True)
     """
 
     restores_rows = True
@@ -39,6 +50,8 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
 
     def on_train_end(self, logs: Any = None) -> None:
         super().on_train_end(logs)
+        if not versions.ALWAYS_RESTORES_BEST and not self.stopped_epoch:
+            self._best_tables.clear()
         while self._best_tables:
             table, (header, arrays) = self._best_tables.pop()
             # Given as one shard of several, so that this rank gets its own counters back whole.
@@ -57,6 +70,11 @@ class TableStatistics(keras.callbacks.Callback):
         to `rank_<n>` in it.
       update_freq: `"epoch"` to write after each epoch, by epoch; or a number of batches to write
         that often, by batch.
+
+    Raises:
+      ValueError: an argument is of the wrong kind.
+
+    >>> statistics = mxrec.keras.callbacks.TableStatistics("logs", update_freq=100)
     """
 
     def __init__(self, log_dir: Any, update_freq: int | str = "epoch") -> None:

@@ -1,8 +1,8 @@
 """Who is calling.
 
-Keras tells a weight nothing of the optimizer that updates it, and a layer nothing of the model that
-is being cloned or exported around it. Short of patching Keras, only the call stack does. All that
-reads the stack is here.
+Keras tells a weight nothing of an optimizer that is not wrapped, and a layer nothing of the model
+that is being cloned or exported around it. Short of patching Keras, only the call stack does. All
+that reads the stack is here.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import itertools
 from types import FrameType
 from typing import Any, Iterator
 
-from mxrec.runtime import compat
+from mxrec.keras import versions
 
 
 def _frames() -> Iterator[FrameType]:
@@ -31,9 +31,10 @@ def in_module(*prefixes: str) -> bool:
     return any(_module(frame).startswith(prefixes) for frame in _frames())
 
 
-def calls(kind: type, method: str) -> list[dict[str, Any]]:
+def calls(kind: Any, method: str) -> list[dict[str, Any]]:
     """The variables of each running call of `method` on an instance of `kind`, innermost first."""
-    running = (frame.f_locals for frame in _frames() if frame.f_code.co_name == method)
+    names = (method, f"tf__{method}")  # The second is AutoGraph's.
+    running = (frame.f_locals for frame in _frames() if frame.f_code.co_name in names)
     return [variables for variables in running if isinstance(variables.get("self"), kind)]
 
 
@@ -50,5 +51,5 @@ def inferring_shapes() -> bool:
 
 def memo_of_copy() -> dict[Any, Any]:
     """A dictionary that lasts as long as the running `load_model`, `clone_model` or the like."""
-    copying = [frame for frame in _frames() if _module(frame).startswith(compat.COPYING_MODULES)]
+    copying = [frame for frame in _frames() if _module(frame).startswith(versions.COPYING_MODULES)]
     return copying[-1].f_locals.setdefault("mxrec memo", {}) if copying else {}

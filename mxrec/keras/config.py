@@ -6,9 +6,10 @@ import inspect
 import logging
 from typing import Any, Mapping
 
-import keras
 import numpy as np
 
+from mxrec.keras import versions
+from mxrec.keras.versions import keras
 from mxrec.optimizers import catalog
 from mxrec.optimizers.base import SparseOptimizer
 from mxrec.runtime import checks, compat
@@ -22,6 +23,15 @@ TABLE_KEYWORDS = (
     "weights",
 )
 
+# Keys that older releases refuse. A config has them only where they differ from their defaults.
+_NEWER = (
+    "host_vocabulary_size",
+    "ssd_vocabulary_size",
+    "ssd_data_path",
+    "storage_dtype",
+    "preallocate",
+)
+
 _OPTIMIZERS = {
     name: value
     for name, value in vars(catalog).items()
@@ -33,6 +43,7 @@ def from_table(spec: TableSpec) -> dict[str, Any]:
     """Like those of Keras's own layers, the weights go into a saved file and not into a config."""
     left_out = ("key_dtype", "value_dtype", "weights")
     config = {key: getattr(spec, key) for key in TABLE_KEYWORDS if key not in left_out}
+    config = {k: v for k, v in config.items() if k not in _NEWER or v != getattr(TableSpec, k)}
     return {**config, "initializer": _from_initializer(spec.initializer)}
 
 
@@ -50,14 +61,19 @@ def _from_initializer(initializer: Any) -> Any:
 def from_callable(value: Any) -> Any:
     """Plain data if Keras can find its way back from that, and else the callable, for a clone."""
     definition = value if inspect.isfunction(value) else type(value)
-    registered = keras.saving.get_registered_object(keras.saving.get_registered_name(definition))
-    if registered is definition or definition.__module__.startswith("keras."):
-        return keras.saving.serialize_keras_object(value)
+    registered = keras.utils.get_registered_object(keras.utils.get_registered_name(definition))
+    if registered is definition or versions.is_keras_own(definition):
+        plain = versions.serialize(value)
+        return {"function": plain} if isinstance(plain, str) else plain  # Keras 2's form.
     return value
 
 
 def to_callable(value: Any) -> Any:
-    return keras.saving.deserialize_keras_object(value) if isinstance(value, dict) else value
+    if not isinstance(value, Mapping):
+        return value
+    if "function" in value:
+        return keras.utils.deserialize_keras_object(value["function"])
+    return versions.deserialize(dict(value))
 
 
 def to_initializer(about: str, value: Any) -> Any:

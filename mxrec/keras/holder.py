@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import json
+import logging
+import re
 import weakref
 from typing import Any, Mapping, NoReturn
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from mxrec.checkpoint import packing
 from mxrec.checkpoint.format.header import GROUPS, Header, Layout
 from mxrec.checkpoint.save import evicting
-from mxrec.keras import callers, receipts
+from mxrec.keras import callers, rules, versions, weight
 from mxrec.keras.anchor import Anchor
+from mxrec.keras.tracking import CheckpointHooks
+from mxrec.keras.versions import IS_KERAS_3, keras
 from mxrec.optimizers.base import SparseOptimizer
-from mxrec.runtime import checks, compat, state
+from mxrec.runtime import checks, state
 from mxrec.runtime.scopes import HOST
 from mxrec.specs.contents import NO_PROGRESS
 from mxrec.table.shards import live_contents, shard_of
 from mxrec.table.table import StaticEmbTable, inner_of
 
+_LOG = logging.getLogger("mxrec")
 _holders: weakref.WeakValueDictionary[int, TableHolder] = weakref.WeakValueDictionary()
 
 # A table is stored as the arrays of a checkpoint's shard, and its versioned JSON header as bytes.
@@ -36,13 +40,16 @@ _DTYPES = {
     },
 }
 
+# What Keras calls a layer that its user has not named.
+_AUTOMATIC_NAME = re.compile(r"((all_to_all|field_wise|squashed)_)?embedding(_[0-9]+)?")
+
 EXPORT_ADVICE = (
     "model.export and tf.saved_model.save would leave its rows behind; use "
     "mxrec.keras.export_saved_model(model, export_dir)"
 )
 
 
-class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
+class TableHolder(CheckpointHooks, keras.layers.Layer):
     """Keras visits a shared sublayer once, so a shared table takes one step and is saved once."""
 
     def __init__(self, table: StaticEmbTable) -> None:
@@ -50,10 +57,10 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
         self.table = table
         self.inner = inner_of(table)
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.collections = 0  # How many `EmbeddingCollection`s hold one of its layers.
+        self.is_sized = False  # Whether a layer, and not the config file, gave the table its size.
         self.anchor = Anchor(self.inner)
-        # Keras hides layers in lists from tf.train.Checkpoint, which then reaches their weights
-        # through the optimizer alone.
-        self.anchor.saved_with["table"] = self
+        self.weight = self.anchor.weight = weight.make_weight(self.anchor, self)
         self.built = True
 
     @classmethod
@@ -69,7 +76,7 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
         if own is None and optimizer is not None:
             optimizer.check_table(self.inner)
             self.anchor.optimizer = optimizer
-        elif own is not None and optimizer is not None and not _alike(own, optimizer):
+        elif own is not None and optimizer is not None and not rules.alike(own, optimizer):
             raise ValueError(
                 f"{self.inner.about}another layer trains it with {own.get_name()}, and an id takes "
                 "one step for all of them; pass that same optimizer, or none"
@@ -79,18 +86,42 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
 
     @property
     def trainable(self) -> bool:
-        return self.anchor.trainable
+        return self.weight.trainable if IS_KERAS_3 else self._is_trained()
 
     @trainable.setter
     def trainable(self, _: bool) -> None:
         """Keras sets this whenever a user's is set. Freezing one user must not freeze the rest."""
-        self.anchor.trainable = self.inner.spec.trainable and any(u.trainable for u in self.users)
+        if IS_KERAS_3:
+            self.weight.trainable = self._is_trained()
+
+    def _is_trained(self) -> bool:
+        return self.inner.spec.trainable and any(user.trainable for user in self.users)
+
+    if not IS_KERAS_3:
+
+        @property
+        def trainable_weights(self) -> list[Any]:
+            self.refuse_legacy_h5()
+            return super().trainable_weights
+
+        def finalize_state(self) -> None:
+            """Keras 2 calls this once it has set a model's weights."""
+            weight.note_set_weights(self.anchor, self.trainable)
+
+    def refuse_legacy_h5(self) -> None:
+        if callers.in_module(*versions.LEGACY_H5_MODULES):
+            instead = "save to a .keras file, or call save_weights with a .weights.h5 file"
+            if not hasattr(keras.layers.Layer, "save_own_variables"):
+                instead = "call save_weights with a path that has no extension"
+            raise ValueError(
+                f"{self.inner.about}the legacy .h5 format would leave its rows behind; {instead}"
+            )
 
     def save_own_variables(self, store: Any) -> None:
         def allocate(header: dict[str, Any], layouts: dict[str, Layout]) -> dict[str, Any]:
             store[_HEADER] = self._encode(header)
             # Straight into the file where that can be, as the store would copy each array twice.
-            group = compat.keras_hdf5_group(store)
+            group = versions.hdf5_group(store)
             return {
                 name: np.empty(shape, dtype)
                 if group is None
@@ -110,9 +141,9 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
     def _prepare_save(self) -> None:
         if shard_of(self.inner)[1] > 1:
             raise RuntimeError(
-                f"{self.inner.about}this file would hold only one of its shards; save the tables "
-                "with mxrec.EmbeddingTableSaver(mxrec.keras.get_tables(model)), and the dense "
-                "weights from model.get_weights()"
+                f"{self.inner.about}this file would hold only one of its shards; save the model "
+                "with mxrec.keras.callbacks.Checkpoint, or its tables alone with "
+                "mxrec.EmbeddingTableSaver(mxrec.keras.get_tables(model))"
             )
         # Nothing touches a frozen layer's rows, so all would go. And one rank's save must not
         # change its copy of a "DP" table.
@@ -122,37 +153,54 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
             evicting.evict(live, unless_just_loaded=True, way_out="evict_on_save=False")
 
     def _encode(self, header: dict[str, Any]) -> np.ndarray:
-        text = json.dumps({**header, "next_receipt": self.anchor.ledger.next_place})
+        own = {"name": self.table.name, "next_receipt": self.anchor.ledger.next_place}
+        text = json.dumps({**header, **own})
         return np.frombuffer(text.encode(), np.uint8)
 
-    def _load(self, arrays: Mapping[str, np.ndarray], source: str) -> None:
+    def _decode(self, arrays: Mapping[str, np.ndarray], source: str) -> Any:
         try:
-            header = json.loads(arrays[_HEADER].tobytes())
+            return json.loads(arrays[_HEADER].tobytes())
         except (KeyError, ValueError):
             raise ValueError(f"{self.inner.about}{source} has no table in its place") from None
-        restore = packing.unpack(self.table, [(header, arrays)], source)
-        what = f"{self.inner.about}{source} is damaged: next_receipt"
-        place = checks.integer(what, header.get("next_receipt"), 0, receipts.PLACES - 1)
-        restore()
-        # An optimizer that accumulates has saved receipts, whose places new ones must not take.
-        self.anchor.ledger.next_place = place
 
-    def to_tensors(self) -> dict[str, tf.Tensor]:
+    def _load(self, arrays: Mapping[str, np.ndarray], source: str) -> None:
+        header = self._decode(arrays, source)
+        packing.unpack(self.table, [(header, arrays)], source)()
+        self.anchor.forget_steps()
+        own, stored = self.table.name, header.get("name")
+        if stored not in (own, None) and not _AUTOMATIC_NAME.fullmatch(own):
+            _LOG.warning(
+                '%sit was given the rows of the table "%s", which has its place in %s. If that is '
+                "a mistake, build the model's layers in the order in which they were saved, or "
+                "load by name with mxrec.EmbeddingTableSaver",
+                *(self.inner.about, stored, source),
+            )
+
+    def empty_tensors(self) -> dict[str, tf.Tensor]:
         if not tf.executing_eagerly():
             raise RuntimeError(f"{self.inner.about}save or restore it outside tf.function")
-        # A restore calls this too, only to learn the names and types.
         with tf.device(HOST):
-            tensors = {name: tf.constant(np.zeros(0, dtype)) for name, dtype in _DTYPES.items()}
-            if not callers.in_module(*compat.RESTORING_MODULES):
-                self._prepare_save()
-                header, arrays = packing.pack(self.table)
+            return {_key(name): tf.constant(np.zeros(0, dtype)) for name, dtype in _DTYPES.items()}
+
+    def to_tensors(self) -> dict[str, tf.Tensor]:
+        tensors = self.empty_tensors()
+        # A restore calls this too, only to learn the names and types.
+        if not callers.in_module(*versions.RESTORING_MODULES):
+            self._prepare_save()
+            header, arrays = packing.pack(self.table)
+            with tf.device(HOST):
                 tensors[_HEADER] = tf.constant(self._encode(header))
-                for name, array in arrays.items():  # Unlike tf.constant, this makes no copy.
-                    tensors[name] = tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-        return {_key(name): tensor for name, tensor in tensors.items()}
+                for name, array in arrays.items():
+                    tensors[_key(name)] = _tensor(array, _DTYPES[name])
+        return tensors
 
     def from_tensors(self, tensors: Mapping[str, tf.Tensor]) -> None:
-        self._load({name: np.asarray(tensors[_key(name)]) for name in _DTYPES}, "the checkpoint")
+        arrays = {name: np.asarray(tensors[_key(name)]) for name in _DTYPES}
+        layouts = Header.from_json(self._decode(arrays, "the checkpoint")).arrays()
+        for name, (dtype, shape) in layouts.items():
+            if name in arrays and dtype != arrays[name].dtype:
+                arrays[name] = arrays[name].view(dtype)[: np.prod(shape)].reshape(shape)
+        self._load(arrays, "the checkpoint")
 
     def refuse_async_save(self) -> NoReturn:
         raise RuntimeError(
@@ -164,27 +212,40 @@ class TableHolder(compat.CheckpointHooks, keras.layers.Layer):
         raise RuntimeError(self.inner.about + EXPORT_ADVICE)
 
 
+def _tensor(array: np.ndarray, dtype: np.dtype) -> tf.Tensor:
+    """A restore must know a tensor's type beforehand, so narrower numbers go in as their bits."""
+    if array.dtype != dtype:
+        array = np.pad(array.ravel(), (0, array.size % 2)).view(dtype)
+    if not hasattr(array, "__dlpack__"):
+        return tf.constant(array)
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())  # This makes no copy.
+
+
 def _key(name: str) -> str:
     """TensorFlow escapes a dot in a checkpoint's key twice when it saves, and once to restore."""
     return name.replace(".", "_")
 
 
-def _alike(first: SparseOptimizer, second: SparseOptimizer) -> bool:
-    def same(one: Any, other: Any) -> bool:
-        if compat.is_schedule(one) and type(one) is type(other):
-            return one is other or one.get_config() == other.get_config()
-        return one is other or (isinstance(one, (str, int, float)) and one == other)
-
-    ours, theirs = first.get_config(), second.get_config()
-    return type(first) is type(second) and all(same(ours[key], theirs[key]) for key in ours)
-
-
 def holders_in(model: keras.layers.Layer) -> list[TableHolder]:
     if not isinstance(model, keras.layers.Layer):
-        raise checks.refuse("model", "a Keras 3 model or layer", model)
-    return [layer for layer in compat.keras_sublayers(model) if isinstance(layer, TableHolder)]
+        raise checks.refuse("model", "a Keras model or layer", model)
+    return [layer for layer in versions.sublayers(model) if isinstance(layer, TableHolder)]
 
 
 def get_tables(model: keras.layers.Layer) -> list[StaticEmbTable]:
-    """The tables of a model's layers, at any depth, each once."""
+    """The tables of a model's layers, at any depth, each once.
+
+    Args:
+      model: a Keras model or layer.
+
+    Returns:
+      The tables, which are the layers' `params`.
+
+    Raises:
+      ValueError: `model` is not of the Keras in use.
+
+    >>> layer = mxrec.keras.layers.Embedding(4, 100, name="item")
+    >>> [table.name for table in mxrec.keras.get_tables(layer)]
+    ['item']
+    """
     return [holder.table for holder in holders_in(model)]

@@ -3,7 +3,104 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from mxrec.keras import callers, versions
+from mxrec.keras.versions import IS_KERAS_3, keras
+from mxrec.runtime import checks
 
 # What each model was first called with, which Keras itself records without the dtypes.
 first_inputs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+_TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
+_ROUNDING = (tf.float32, tf.float16, tf.bfloat16)
+
+
+@versions.unconverted
+def string_ids(strings: Any) -> Any:
+    """The ids that layers give strings: the 64-bit FarmHash fingerprints of their bytes.
+
+    Args:
+      strings: a dense, ragged or sparse tensor of strings, or an array or list of them.
+
+    Returns:
+      An int64 tensor of the same kind and shape.
+
+    Raises:
+      ValueError: `strings` holds something else.
+
+    >>> mxrec.keras.string_ids(["Heat", "Up"]).shape
+    TensorShape([2])
+    """
+    if not tf.is_tensor(strings) and np.asarray(strings).dtype.kind in "OSU":
+        strings = tf.constant(strings)
+    if not tf.is_tensor(strings) or strings.dtype != tf.string:
+        raise checks.refuse("strings", "a tensor of strings", strings)
+    return hashed(strings, None)
+
+
+def hashed(ids: Any, padding_id: int | None) -> Any:
+    """Strings as ids, of which the empty one is padding if there is any. Others pass through."""
+    if not tf.is_tensor(ids) or ids.dtype != tf.string:
+        return ids
+    if isinstance(ids, (tf.RaggedTensor, tf.SparseTensor)):
+        return ids.with_values(hashed(ids.values, padding_id))
+    found = tf.bitcast(tf.fingerprint(tf.reshape(ids, [-1])), tf.int64)
+    found = tf.ensure_shape(tf.reshape(found, tf.shape(ids)), ids.shape)
+    return found if padding_id is None else tf.where(ids == "", np.int64(padding_id), found)
+
+
+def check_running_models(layer: Any, ids: Any) -> None:
+    """Looks for what the models around a layer have done to its ids, and notes their inputs."""
+    for call in callers.calls(keras.Model, "__call__"):
+        # Keras 2 has taken the inputs out of `args` by now, and Keras 3 has converted them.
+        model, inputs = call["self"], call.get("inputs", next(iter(call.get("args", ())), None))
+        given = next(iter(call.get("original_args", ())), inputs)
+        if inputs is None:
+            continue
+        _refuse_converted(layer, model, inputs, ids)
+        if _takes_floats_as_integers(model, given):
+            layer.rows.anchor.warn_once(
+                f'the model "{model.name}" around it is given floats for an input of integers. If '
+                "those are ids, the ones above 2^24 have been rounded and share rows. Feed them as "
+                'int64, and start the outermost model with keras.Input(shape, dtype="int64")'
+            )
+        concrete = all(isinstance(each, _TENSORS) for each in tf.nest.flatten(inputs))
+        if concrete and model not in first_inputs:
+            first_inputs[model] = tf.nest.map_structure(tf.type_spec_from_value, inputs)
+
+
+def _refuse_converted(layer: Any, model: Any, inputs: Any, ids: Any) -> None:
+    """A Sequential of Keras 3 casts rounded floats back to ids, and fills sparse ids with zeros."""
+    first = model
+    while isinstance(first, keras.Sequential):
+        first = first.layers[0]
+    if IS_KERAS_3 and first is layer and tf.is_tensor(inputs):
+        filled = isinstance(inputs, tf.SparseTensor) and not isinstance(ids, tf.SparseTensor)
+        if filled or "float" in model.input_dtype:
+            raise ValueError(
+                f"{layer.rows.inner.about}its ids reach it as "
+                f"{'a dense tensor' if filled else 'floats'}; start the outermost model with "
+                f'keras.Input(shape, dtype="int64"{", sparse=True" if filled else ""})'
+            )
+
+
+def _takes_floats_as_integers(model: Any, inputs: Any) -> bool:
+    declared = versions.declared_input(model)
+    if declared is None:
+        return False
+    if isinstance(inputs, Mapping):
+        named = (
+            declared
+            if isinstance(declared, Mapping)
+            else {each.name: each for each in tf.nest.flatten(declared)}
+        )
+        keys = [key for key in named if key in inputs]
+        declared, inputs = [named[key] for key in keys], [inputs[key] for key in keys]
+    return any(
+        tf.is_tensor(given) and given.dtype in _ROUNDING and tf.as_dtype(wanted.dtype).is_integer
+        for wanted, given in zip(tf.nest.flatten(declared), tf.nest.flatten(inputs))
+    )

@@ -1,8 +1,8 @@
-"""Embedding layers for Keras 3, keyed by raw int64 ids.
+"""Embedding layers for Keras, keyed by raw int64 ids.
 
-layer = mxrec.keras.layers.SquashedEmbedding(16, 1_000_000, optimizer=mxrec.AdamOptimizer())
+layer = mxrec.keras.layers.SquashedEmbedding(16, 1_000_000)
 model = keras.Sequential([keras.Input((26,), dtype="int64"), layer, keras.layers.Dense(1)])
-model.compile("adam", "mse")
+model.compile(mxrec.keras.Optimizer(keras.optimizers.Adam()), "mse")
 model.fit(ids, labels)
 """
 
@@ -10,91 +10,139 @@ from __future__ import annotations
 
 from typing import Any, Callable, Mapping
 
-import keras
 import tensorflow as tf
 
 from mxrec.keras import config
 from mxrec.keras.base import TableLayer
-from mxrec.lookup.plain import read_each
-from mxrec.lookup.pooled import read_pooled
-from mxrec.lookup.reader import Reader
+from mxrec.keras.collection import EmbeddingCollection
+from mxrec.keras.versions import IS_KERAS_3, keras, registered
+from mxrec.lookup.plain import each_query
+from mxrec.lookup.pooled import pooled_query
+from mxrec.lookup.reader import Query, Reader
 from mxrec.runtime import checks, tensors
 
 __all__ = [
     "AllToAllEmbedding",
     "BasicEmbedding",
     "Embedding",
+    "EmbeddingCollection",
     "FieldWiseEmbedding",
     "HvdAllToAllEmbedding",
     "SquashedEmbedding",
 ]
 
-_registered = keras.saving.register_keras_serializable("mxrec")
 
-
-@_registered
+@registered
 class Embedding(TableLayer):
     """The row of each id, with shape `ids.shape + [embedding_size]`.
 
     Ragged ids give a ragged result. Sparse ids are pooled along their last axis, by `combiner`.
-    The layer inserts and counts ids only when it is called with `training=True`.
+    Strings are hashed to ids. The layer inserts and counts ids only with `training=True`.
 
     Args:
       embedding_size: the width of a row, 1 to 512.
       device_vocabulary_size: the most rows over all ranks. Without it, here or in the config file,
         the table holds 2^20 rows and being full is an error.
       optimizer: one of mxrec's, which updates the rows whenever the Keras optimizer takes a step.
+        Without it they follow the model's optimizer, which must be a `mxrec.keras.Optimizer`.
       combiner: how ids are pooled, as for `mxrec.embedding_lookup_sparse`.
       initializer: as for `mxrec.get_embedding_table`, or Keras's name for one. Default:
         `keras.initializers.RandomNormal()`.
-      padding_id: an id that reads zeros, is left out of bags and never enters the table.
+      padding_id: an id that reads zeros, is left out of bags and never enters the table. With one,
+        the empty string is padding too.
       name: the name of the layer and of its table.
       table: another layer's `params`, or an eager table, to use in place of a new one.
       evict_on_save: whether a save of the model first drops cold rows, if the table has been
         trained since it was loaded.
+      mask_zero: the same as `padding_id=0, mask_padding=True`.
+      mask_padding: whether the result of dense ids has a Keras mask, which leaves out the padding.
+      embeddings_initializer: Keras's name for `initializer`.
+      keras_seed: whether `keras.utils.set_random_seed` decides the first rows, in place of the
+        config file's seed.
       **table_arguments: those of `mxrec.get_embedding_table`, and Keras's `trainable` and `dtype`.
+
+    Raises:
+      ValueError: an argument is unknown or out of range, or differs from that of a shared table.
+      RuntimeError: the layer is made in a session's graph.
+
+    >>> layer = mxrec.keras.layers.Embedding(2, 100, initializer="ones", mask_zero=True)
+    >>> layer(np.array([[2**60, 0]]), training=True).numpy().tolist()
+    [[[1.0, 1.0], [0.0, 0.0]]]
     """
 
-    def look_up(self, reader: Reader, ids: Any, weights: Any) -> Any:
+    def query(self, reader: Reader, ids: Any, weights: Any) -> Query:
         if isinstance(ids, tf.SparseTensor):
-            return read_pooled(reader, ids, weights, self.combiner)
+            return pooled_query(reader, ids, weights, self.combiner)
         if weights is not None:
             raise ValueError(
                 f"{reader.table.about}weights are for pooling; pass sparse ids, or use "
                 "SquashedEmbedding"
             )
-        return read_each(reader, ids)
+        return each_query(reader, ids)
+
+    def compute_mask(self, ids: Any, previous_mask: Any = None) -> Any:
+        """Only dense ids have padding to mask: ragged ones keep their lengths, and bags lose it."""
+        if not self.mask_padding or getattr(ids, "ragged", False) or getattr(ids, "sparse", False):
+            return None
+        if IS_KERAS_3 and isinstance(ids, keras.KerasTensor):
+            return keras.KerasTensor(ids.shape, "bool")
+        if isinstance(ids, (tf.RaggedTensor, tf.SparseTensor)):
+            return None
+        ids = tf.convert_to_tensor(ids)
+        return ids != "" if ids.dtype == tf.string else tf.cast(ids, tf.int64) != self.padding_id
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
         return (*input_shape, self.embedding_size)
 
-    def result_spec(self, ids: keras.KerasTensor) -> keras.KerasTensor:
+    def result_spec(self, ids: Any) -> Any:
         shape = self.compute_output_shape(ids.shape[:-1] if ids.sparse else ids.shape)
         return keras.KerasTensor(shape, self.compute_dtype, ragged=ids.ragged)
 
 
-@_registered
+@registered
 class AllToAllEmbedding(Embedding):
-    """`Embedding`, under the name that says what every layer does when there are several ranks."""
+    """`Embedding`, under the name that says what every layer does when there are several ranks.
+
+    Args:
+      embedding_size, device_vocabulary_size, optimizer, combiner, initializer, padding_id, name,
+        table, evict_on_save, mask_zero, mask_padding, embeddings_initializer, keras_seed: as for
+        `Embedding`.
+
+    Raises:
+      ValueError: as `Embedding` does.
+
+    >>> mxrec.keras.layers.AllToAllEmbedding(4, 100)(np.array([7, 8]), training=True).shape
+    TensorShape([2, 4])
+    """
 
 
-@_registered
+@registered
 class SquashedEmbedding(TableLayer):
     """Pools `[batch, ...]` ids to `[batch, embedding_size]`, and `[n]` ids to `[embedding_size]`.
 
-    The arguments are those of `Embedding`.
+    Args:
+      embedding_size, device_vocabulary_size, optimizer, combiner, initializer, padding_id, name,
+        table, evict_on_save, mask_zero, mask_padding, embeddings_initializer, keras_seed: as for
+        `Embedding`.
+
+    Raises:
+      ValueError: as `Embedding` does.
+
+    >>> layer = mxrec.keras.layers.SquashedEmbedding(2, 100, initializer="ones", padding_id=-1)
+    >>> layer(np.array([[5, 9, -1]]), training=True).numpy().tolist()
+    [[2.0, 2.0]]
     """
 
-    def look_up(self, reader: Reader, ids: Any, weights: Any) -> Any:
+    def query(self, reader: Reader, ids: Any, weights: Any) -> Query:
         about = reader.table.about
         ids, weights = _as_matrix(f"{about}ids", ids), _as_matrix(f"{about}weights", weights)
-        return read_pooled(reader, ids, weights, self.combiner)
+        return pooled_query(reader, ids, weights, self.combiner)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
         return (*input_shape[:-1][:1], self.embedding_size)
 
 
-@_registered
+@registered
 class FieldWiseEmbedding(TableLayer):
     """Pools `[batch, ...]` ids to `[batch, nslots, embedding_size]`, by the field of each id.
 
@@ -106,6 +154,13 @@ class FieldWiseEmbedding(TableLayer):
         with `keras.saving.register_keras_serializable`.
       *arguments: as for `Embedding`.
       **keywords: as for `Embedding`.
+
+    Raises:
+      ValueError: as `Embedding` does, or `slot_map_fn` is no function.
+
+    >>> layer = mxrec.keras.layers.FieldWiseEmbedding(1, 2, lambda ids: ids % 2, initializer="ones")
+    >>> layer(np.array([[4, 6, 7]]), training=True).numpy().tolist()
+    [[[2.0], [1.0]]]
     """
 
     def __init__(
@@ -123,7 +178,7 @@ class FieldWiseEmbedding(TableLayer):
         self.nslots = nslots
         self.slot_map_fn = slot_map_fn
 
-    def look_up(self, reader: Reader, ids: Any, weights: Any) -> Any:
+    def query(self, reader: Reader, ids: Any, weights: Any) -> Query:
         about = reader.table.about
         if ids.shape.rank is None or ids.shape.rank < 2:
             raise ValueError(f"{about}ids must have a batch axis and another, got {ids.shape}")
@@ -141,9 +196,13 @@ class FieldWiseEmbedding(TableLayer):
             same = tensors.same_shape(examples, of_examples)
             numbers = tensors.after_check(same, message, tensors.flat(numbers))
             weights = bagged.with_values(tf.gather(numbers, order))
-        rows = read_pooled(reader, bagged, weights, self.combiner)
-        rows = tf.reshape(rows, [-1, self.nslots, self.embedding_size])
-        return tf.ensure_shape(rows, self.compute_output_shape(ids.shape))
+        pooled = pooled_query(reader, bagged, weights, self.combiner)
+
+        def finish(rows: tf.Tensor) -> tf.Tensor:
+            rows = tf.reshape(pooled.finish(rows), [-1, self.nslots, self.embedding_size])
+            return tf.ensure_shape(rows, self.compute_output_shape(ids.shape))
+
+        return pooled._replace(finish=finish)
 
     def _fields(self, about: str, ids: tf.Tensor) -> tf.Tensor:
         """The checked field of each id, as a vector."""

@@ -1,10 +1,11 @@
 """Receipts: small dense gradients that stand for the gradients of rows.
 
 A backward pass leaves the rows' gradient in a `Ledger`, and gives Keras a receipt in its place: a
-vector that is `_UNIT` at one place, `_UNIT` times a random stamp at a second, and otherwise zero.
-Whatever sums or scales gradients does the same to their receipts, so the vector that reaches the
-optimizer says exactly which backward passes are being applied, and by what factor. The others are
-never applied, and the stamp keeps an old receipt from claiming a newer gradient.
+vector that has a tiny random amount at one place, the gradient's norm at a second, and is otherwise
+zero. Whatever sums or scales gradients does the same to their receipts, so the vector that reaches
+the optimizer says exactly which backward passes are being applied, and by what factor. The others
+are never applied. The ratio of the two numbers keeps an old receipt from claiming a newer gradient,
+and the second makes the rows count wherever a program takes the norm of its gradients.
 
 Inside one `tf.function` all that is known while tracing. There `trace` reads the gradients off the
 graph, and the op that would have entered them is pruned.
@@ -12,22 +13,25 @@ graph, and the op that would have entered them is pruned.
 
 from __future__ import annotations
 
+import math
 import random
 import threading
 import weakref
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from mxrec.runtime import checks
+
 PLACES = 64
-# The amounts, their stamps, and one number that is NaN if the rows' gradient is not finite: that is
+# The amounts, the norms, and one number that is NaN if the rows' gradient is not finite: that is
 # how a `LossScaleOptimizer` learns of an overflow.
 SHAPE = (2 * PLACES + 1,)
 
-# Too small to count in a global norm, and too large to vanish in float16.
+# Too small to count in a norm.
 _UNIT = 2.0**-20
-_STAMP_TOLERANCE = 2e-6
+_TOLERANCE = 2e-6
 
 
 class Claim(NamedTuple):
@@ -36,27 +40,34 @@ class Claim(NamedTuple):
     gradient: Any
     ticket: Sequence[Any]  # Flattened.
     factor: Any = 1.0
-
-
-class Redeemed(NamedTuple):
-    claims: list[Claim]
-    unknown: int  # The receipts for which the ledger has nothing.
-    issued: int  # The receipts issued since any was last redeemed.
+    bound: float | None = None  # Set if the receipt shows that it was clipped to this value.
 
 
 class _Entry(NamedTuple):
-    stamp: float
+    amount: float
+    norm: float
     claim: Claim
+
+    def claimed_by(self, amount: float, norm: float) -> Claim | None:
+        factor = amount / self.amount
+        if not math.isfinite(factor):
+            return None
+        if math.isinf(norm) or abs(norm / factor / self.norm - 1) < _TOLERANCE:
+            return self.claim._replace(factor=factor)
+        # Clipping by value cuts the norm short, and leaves every bit of the amount.
+        if math.frexp(abs(factor))[0] == 0.5 and 0 < norm / factor < self.norm:
+            return self.claim._replace(factor=factor, bound=norm / factor)
+        return None
 
 
 class Ledger:
     """The latest `PLACES` gradients of one table that have not been applied."""
 
-    def __init__(self) -> None:
+    def __init__(self, norm_of: Callable[[Claim], float]) -> None:
         self.next_place = 0
+        self._norm_of = norm_of
         self._lock = threading.Lock()
         self._entries: dict[int, _Entry] = {}
-        self._issued = 0
         self._random = random.Random()
         # Whether a graph applies the gradient itself, by the token of the op that would enter it.
         self._applied_in_graph: dict[bytes, bool] = {}
@@ -70,64 +81,79 @@ class Ledger:
         def enter(gradient: np.ndarray, *ticket: np.ndarray) -> np.ndarray:
             return ledger._enter(Claim(gradient, ticket), keep=not ledger._applied_in_graph[token])
 
-        receipt = tf.numpy_function(enter, [gradient, *ticket], tf.float32, stateful=False)
+        receipt = tf.compat.v1.py_func(enter, [gradient, *ticket], tf.float32, stateful=False)
         token = receipt.op.get_attr("token")
         self._applied_in_graph[token] = False
         receipt.set_shape(SHAPE)
         return receipt
 
-    def redeem(self, receipts: np.ndarray) -> Redeemed:
-        """Takes out the gradients that a sum of receipts stands for."""
-        amounts, stamps = np.float64(receipts[:-1]).reshape(2, PLACES)
-        claims, unknown = [], 0
+    def redeem(self, receipts: np.ndarray) -> list[Claim] | None:
+        """Takes out the gradients that a sum of receipts stands for, unless one is unknown."""
+        amounts, norms = np.reshape(receipts[:-1], (2, PLACES)).tolist()
+        places = np.flatnonzero(amounts).tolist()
         with self._lock:
-            places = np.flatnonzero(amounts).tolist()
             # Oldest first, so that the sum does not depend on where the places wrap around.
-            for place in [place for place in self._entries if place in places]:
-                entry = self._entries[place]
-                if abs(stamps[place] / amounts[place] / entry.stamp - 1) < _STAMP_TOLERANCE:
-                    claims.append(entry.claim._replace(factor=float(amounts[place] / _UNIT)))
-                    del self._entries[place]
-            unknown, issued = len(places) - len(claims), self._issued
-            if places:
-                self._issued = 0
-        return Redeemed(claims, unknown, issued)
+            known = [place for place in self._entries if place in places]
+            found = [self._entries[at].claimed_by(amounts[at], norms[at]) for at in known]
+            claims = [claim for claim in found if claim is not None]
+            if len(claims) < len(places):
+                return None
+            for place in known:
+                del self._entries[place]
+        return claims
 
     def trace(self, receipts: tf.Tensor) -> list[Claim] | None:
         """What a tensor in a graph stands for, unless only a run can tell."""
         found = self._terms(receipts, 1.0)
         if found is None:
             return None
-        for op, _ in found:
-            self._applied_in_graph[op.get_attr("token")] = True
         return [Claim(op.inputs[0], op.inputs[1:], factor) for op, factor in found]
 
+    def leave_to_graph(self, receipts: tf.Tensor) -> None:
+        """Notes that a graph applies what `trace` has found, so no run need keep that."""
+        for op, _ in self._terms(receipts, 1.0) or ():
+            self._applied_in_graph[op.get_attr("token")] = True
+
     def _terms(self, tensor: tf.Tensor, factor: Any) -> list[tuple[tf.Operation, Any]] | None:
-        if not tf.is_symbolic_tensor(tensor):
+        op = getattr(tensor, "op", None) if isinstance(tensor, tf.Tensor) else None
+        if op is None:
             return None
-        op = tensor.op
         if op.type == "PyFuncStateless":
             return [(op, factor)] if op.get_attr("token") in self._applied_in_graph else None
+        if op.type == "IdentityN":
+            return self._terms(op.inputs[tensor.value_index], factor)
         if op.type in ("Identity", "AddN", "AddV2"):
             terms = [self._terms(term, factor) for term in op.inputs]
             return None if None in terms else [each for term in terms for each in term or ()]
         if op.type in ("Mul", "RealDiv"):
             left, right = op.inputs
+            if op.type == "Mul" and left.shape.rank == 0:
+                left, right = right, left
             if right.shape.rank == 0:
-                return self._terms(left, factor * right if op.type == "Mul" else factor / right)
-            if left.shape.rank == 0 and op.type == "Mul":
-                return self._terms(right, factor * left)
+                constant = float(tf.get_static_value(right)) if right.op.type == "Const" else 0
+                by = constant or right
+                return self._terms(
+                    _outermost(left), factor * by if op.type == "Mul" else factor / by
+                )
         return None
 
     def _enter(self, claim: Claim, keep: bool) -> np.ndarray:
+        finite = np.isfinite(claim.gradient).all()
+        norm = self._norm_of(claim) if finite else 0.0
+        norm = min(max(_UNIT, norm), checks.FLOAT32_MAX)
+        receipt = np.zeros(SHAPE, np.float32)
+        receipt[-1] = 0.0 if finite else np.nan
         with self._lock:
-            place, stamp = self.next_place, self._random.uniform(1, 2)
+            place = self.next_place
             self.next_place = (place + 1) % PLACES
+            receipt[[place, PLACES + place]] = _UNIT * self._random.uniform(1, 2), norm
             self._entries.pop(place, None)
             if keep:
-                self._entries[place] = _Entry(stamp, claim)
-                self._issued += 1
-        receipt = np.zeros(SHAPE, np.float32)
-        receipt[[place, PLACES + place]] = _UNIT, _UNIT * stamp
-        receipt[-1] = 0.0 if np.isfinite(claim.gradient).all() else np.nan
+                self._entries[place] = _Entry(*receipt[[place, PLACES + place]].tolist(), claim)
         return receipt
+
+
+def _outermost(tensor: tf.Tensor) -> tf.Tensor:
+    """What a branch of `tf.cond` has captured, as the function around it knows it."""
+    captures = getattr(tensor.graph, "captures", ()) if tensor.op.type == "Placeholder" else ()
+    return next((outer for outer, inner in captures if inner is tensor), tensor)

@@ -1,5 +1,7 @@
 """Two ranks on halves of each batch give the model that one rank gives."""
 
+import logging
+
 import keras
 import numpy as np
 import pytest
@@ -8,9 +10,11 @@ import tensorflow as tf
 import mxrec
 import mxrec.keras
 from mxrec.keras import layers
+from mxrec.keras.callbacks import Checkpoint
 from tests.distributed.cases import start
 from tests.distributed.launch import launch
 from tests.driver import assert_close
+from tests.keras_layers.any_keras import twins
 from tests.keras_layers.models import assert_same_rows, rows_of, samples
 
 IDS, LABELS = samples(1)
@@ -40,8 +44,71 @@ def outcome(model):
     return rows, model(bags(slice(None))).numpy()
 
 
+def two_tables(optimizer, stock=False, strategies=("MP", "DP")):
+    """A model that is wrapped, or its oracle."""
+    ids = keras.Input((3,), dtype="int64")
+    if stock:
+        initializer = keras.initializers.Constant(twins.MATRIX)
+        rows = [twins.Stock(4, 2, initializer)(ids) for _ in range(2)]
+    else:
+        each = zip("ab", strategies)
+        found = {name: twins.our_layer(name=name, distribution_strategy=how) for name, how in each}
+        rows = list(layers.EmbeddingCollection(found)({"a": ids, "b": ids}).values())
+    dense = keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(0.25))
+    model = keras.Model(ids, dense(keras.layers.Flatten()(rows[0] * rows[1])))
+    model.compile(optimizer if stock else mxrec.keras.Optimizer(optimizer), "mse")
+    return model
+
+
+def adam(option="global_clipnorm"):
+    return keras.optimizers.Adam(0.1, epsilon=1.0, **{option: 1.5})
+
+
+def followed(folder):
+    """What models that follow their wrapper predict, by the steps that they should have taken."""
+    own = slice(mxrec.get_rank_id(), None, 2)
+    half, found = (twins.IDS[own], twins.LABELS[own]), {}
+    model = two_tables(adam())
+    twins.fit(model, *half, callbacks=[Checkpoint(folder / "checkpoints")])
+    found["resumed", "global_clipnorm", 2] = model(twins.IDS)
+    model = keras.saving.load_model(folder / "followed.keras")
+    twins.step(model, *half)
+    found["loaded", "global_clipnorm", 2] = model(twins.IDS)
+
+    model = two_tables(adam("clipvalue"), strategies=("DP", "DP"))
+    twins.step(model, *half)
+    model.save(folder / f"copied_{own.start}.keras")
+    model = keras.saving.load_model(folder / f"copied_{own.start}.keras")
+    twins.step(model, *half)
+    found["saved on both", "clipvalue", 2] = model(twins.IDS)
+
+    model = two_tables(keras.optimizers.LossScaleOptimizer(adam("clipnorm")))
+    model.run_eagerly = True
+    model.train_on_batch(half[0], half[1] * (1e35 if own.start else 1))  # One rank overflows.
+    model.train_on_batch(*half)
+    found["scaled", "clipnorm", 1] = model(twins.IDS)
+
+    model = two_tables(keras.optimizers.SGD(), strategies=("MP", "MP"))
+    model.optimizer.build(model.trainable_variables)
+    graph = tf.function(twins.step).get_concrete_function(model).graph
+    exchanges = [op for op in graph.get_operations() if op.type == "MxrecExchange"]
+    assert len(exchanges) == 3 + 2  # The dense gradients take two.
+    return {key: value.numpy() for key, value in found.items()}
+
+
+def assert_a_bare_optimizer_warns():
+    said, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: said.append(record.getMessage())
+    logging.getLogger("mxrec").addHandler(handler)
+    model = twins.around(twins.our_layer(optimizer=mxrec.SGDOptimizer(0.1)))
+    model.compile("sgd", "mse", run_eagerly=True)
+    twins.fit(model, epochs=2)
+    assert len(said) == 1 and "mxrec.keras.Optimizer" in said[0]
+
+
 def on_each_rank(folder):
-    start(log_level="ERROR")
+    start(log_level="WARNING")
+    assert_a_bare_optimizer_warns()
     model = fit()
     stopping = mxrec.keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
     stopping.set_model(model)
@@ -62,17 +129,34 @@ def on_each_rank(folder):
         with pytest.raises(RuntimeError, match="only one of its shards.*EmbeddingTableSaver"):
             save()
     mxrec.keras.export_saved_model(model, folder / "export")
-    return trained, outcome(keras.saving.load_model(folder / "whole.keras"))
+    return (trained, outcome(keras.saving.load_model(folder / "whole.keras"))), followed(folder)
 
 
 def test_two_ranks_train_export_and_load_what_one_does(tmp_path):
     model = fit()
     model.save(tmp_path / "whole.keras")
     (sharded, copied), outputs = outcome(model)
-    for rank, outcomes in enumerate(launch(2, on_each_rank, tmp_path).results()):
+    first = two_tables(adam())
+    twins.step(first)
+    first.save(tmp_path / "followed.keras")
+    saving = Checkpoint(tmp_path / "checkpoints")
+    twins.fit(two_tables(adam()), callbacks=[saving])
+
+    def expected(option, steps):
+        stock = two_tables(adam(option), stock=True)
+        for _ in range(steps):
+            twins.step(stock)
+        return stock(twins.IDS)
+
+    for rank, (outcomes, found) in enumerate(launch(2, on_each_rank, tmp_path).results()):
+        for (case, *oracle), predicted in found.items():
+            np.testing.assert_allclose(predicted, expected(*oracle), 1e-4, err_msg=case)
         for (shard, copy), own_outputs in outcomes:
             assert_same_rows(shard, {key: sharded[key] for key in sharded if key % 2 == rank})
             assert_same_rows(copy, copied)
             assert_close(own_outputs, outputs)
     loaded = tf.saved_model.load(tmp_path / "export")
     assert_close(loaded.serve(bags(slice(None))), outputs)
+    saving.restore(first)
+    twins.step(first)
+    assert_close(first(twins.IDS), expected("global_clipnorm", 3))

@@ -165,7 +165,7 @@ def test_sums_and_multiples_of_gradients_hold_for_the_rows(wrap):
 
 
 @eager_and_traced
-def test_clipping_by_hand_scales_the_rows_like_the_dense_weights(wrap):
+def test_clipping_by_hand_counts_the_rows_summed_by_id(wrap):
     layer, optimizer = sgd_layer(), keras.optimizers.SGD()
 
     @wrap
@@ -174,7 +174,23 @@ def test_clipping_by_hand_scales_the_rows_like_the_dense_weights(wrap):
         optimizer.apply(tf.clip_by_global_norm(gradients, 1.0)[0][:1], layer.trainable_variables)
 
     run()
-    assert_took(layer, (IDS, GRADIENT / 5))
+    sums = [GRADIENT[key == IDS].sum(0) for key in np.unique(IDS)]
+    assert_took(layer, (IDS, GRADIENT / np.hypot(5, np.linalg.norm(sums))))
+
+
+@eager_and_traced
+def test_clipping_by_value_by_hand_reaches_the_rows_and_warns(wrap, warnings_logged):
+    layer, optimizer = sgd_layer(), keras.optimizers.SGD()
+
+    @wrap
+    def run():
+        (gradient,) = gradients_of(layer, IDS, GRADIENT)
+        optimizer.apply([tf.clip_by_value(gradient, -0.5, 0.5)], layer.trainable_variables)
+
+    run()
+    sums = [GRADIENT[key == IDS].sum(0) for key in np.unique(IDS)]
+    assert_took(layer, (np.unique(IDS), np.clip(sums, -0.5, 0.5)))
+    assert len(warnings_logged) == 1 and "clipvalue" in warnings_logged[0]
 
 
 @pytest.mark.parametrize("part", ["forward", "backward", "apply", "branch"])
@@ -233,11 +249,12 @@ def test_gradient_accumulation_takes_one_step_on_the_mean(eagerly):
     assert_took(layer, (IDS, GRADIENT), (OTHER_IDS, OTHER_GRADIENT))
 
 
-def test_accumulating_more_gradients_than_are_kept_is_refused():
-    layer, optimizer = sgd_layer(), keras.optimizers.SGD(gradient_accumulation_steps=65)
-    with pytest.raises(RuntimeError, match="gradient_accumulation_steps.*at most 64"):
-        for _ in range(65):
-            step(layer, optimizer)
+def test_negated_gradients_survive_accumulation():
+    layer, optimizer = sgd_layer(), keras.optimizers.SGD(gradient_accumulation_steps=2)
+    for factor in (-1, 0.5):
+        (gradient,) = gradients_of(layer, IDS, GRADIENT)
+        optimizer.apply([factor * gradient], layer.trainable_variables)
+    assert_took(layer, (IDS, -GRADIENT / 4))
 
 
 @pytest.mark.parametrize("eagerly", [False, True])
@@ -263,10 +280,12 @@ def test_an_optimizer_option_that_cannot_reach_the_rows_is_refused_by_name(optio
         step(sgd_layer(), optimizer)
 
 
-def test_dynamic_loss_scaling_with_accumulation_is_refused():
-    inner = keras.optimizers.SGD(gradient_accumulation_steps=2)
-    with pytest.raises(ValueError, match="LossScaleOptimizer.*gradient_accumulation_steps"):
-        step(sgd_layer(), keras.optimizers.LossScaleOptimizer(inner))
+def test_accumulated_gradients_may_have_different_loss_scales():
+    layer, inner = sgd_layer(), keras.optimizers.SGD(gradient_accumulation_steps=2)
+    optimizer = keras.optimizers.LossScaleOptimizer(inner, 4.0, dynamic_growth_steps=1)
+    step(layer, optimizer, gradient=4 * GRADIENT)
+    step(layer, optimizer, gradient=8 * GRADIENT)
+    assert_took(layer, (IDS, GRADIENT))
 
 
 def test_xla_is_turned_off_by_compile_and_refused_in_a_function():
@@ -300,11 +319,11 @@ def test_updates_that_would_leave_the_rows_untrained_are_refused():
 
 @eager_and_traced
 def test_a_gradient_needs_training_and_an_optimizer(wrap):
-    layer, without = sgd_layer(), sgd_layer(optimizer=None)
+    layer, without, optimizer = sgd_layer(), sgd_layer(optimizer=None), keras.optimizers.SGD()
     with pytest.raises(RuntimeError, match="Pass training=True"):
         wrap(lambda: gradients_of(layer, IDS, GRADIENT, training=False))()
-    with pytest.raises(RuntimeError, match="optimizer=mxrec"):
-        wrap(lambda: gradients_of(without, IDS, GRADIENT))()
+    with pytest.raises(RuntimeError, match="mxrec.keras.Optimizer.*optimizer=mxrec"):
+        wrap(lambda: step(without, optimizer))()
 
 
 def test_other_gradients_may_be_taken_without_training():

@@ -1,0 +1,135 @@
+"""The lookups of one layer, or of many in as few ops as they allow."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Sequence
+
+import tensorflow as tf
+
+from mxrec.keras import callers, inputs, replicas, versions
+from mxrec.keras.holder import EXPORT_ADVICE
+from mxrec.keras.optimizer import Optimizer
+from mxrec.keras.versions import IS_KERAS_3, keras
+from mxrec.lookup.reader import Query, Reader, answer, is_substituted
+from mxrec.runtime import checks, compat, state, tensors
+
+WANTED_IDS = 'int64, int32 or strings, as from keras.Input(shape, dtype="int64")'
+
+
+class Feature(NamedTuple):
+    layer: Any
+    ids: Any
+    weights: Any
+
+
+class Found:
+    """A layer's result, which a collection hands to the layer's own call."""
+
+    def __init__(self, rows: Any) -> None:
+        self.rows = rows
+
+
+def read(features: Sequence[Feature], now: Any, training: Any) -> list[Any]:
+    """Each feature's result."""
+    first = features[0].layer.rows.inner
+    check_context(first.about)
+    training = checks.boolean(f"{first.about}training", _resolved(training))
+    guessed = callers.inferring_shapes()
+    if not guessed:
+        inputs.check_running_models(features[0].layer, features[0].ids)
+    if training:
+        _warn_if_ranks_train_apart(features[0].layer)
+    with first.scope("lookup"):
+        if tf.is_tensor(now):
+            now = tf.cast(now, tf.int64) if guessed else now
+            now = now if now.shape.rank == 0 else tf.reduce_max(now)
+        now = tensors.time(f"{first.about}now", now)
+        queries = [_query(feature, now, training, guessed) for feature in features]
+        waits = not tf.executing_eagerly() and not is_substituted()
+        earlier = [each.layer.rows.anchor.earlier_updates() for each in features if waits]
+        results = {}
+        for group in _groups(queries):
+            with tf.control_dependencies(earlier), replicas.admitting_together(group):
+                results.update(zip(map(id, group), answer(group)))
+        return [_finish(f.layer, results[id(q)], training) for f, q in zip(features, queries)]
+
+
+def _resolved(training: Any) -> Any:
+    """TensorFlow Recommenders gives `training` to a `compute_loss` that seldom passes it on."""
+    if training is None and not IS_KERAS_3:
+        calls = callers.calls(keras.Model, "compute_loss")
+        return bool(calls) and calls[-1].get("training") is True
+    return False if training is None else training
+
+
+def _is_trainable(layer: Any) -> bool:
+    return layer.trainable and layer.rows.trainable and not is_substituted()
+
+
+def _query(feature: Feature, now: Any, training: bool, guessed: bool) -> Query:
+    layer, ids, weights = feature
+    holder = layer.rows
+    if tf.is_tensor(ids) and ids.dtype.is_floating:
+        if not guessed:
+            raise checks.refuse(f"{holder.inner.about}ids", WANTED_IDS, ids)
+        ids = tf.cast(ids, tf.int64)
+    training = training and _is_trainable(layer)
+    for frozen in [user for user in holder.users if training and not user.trainable]:
+        holder.anchor.warn_once(
+            f'the layer "{frozen.name}" is frozen, but its rows change, as "{layer.name}" '
+            "trains the same table. To freeze a table, set trainable = False on all its layers"
+        )
+    reader = Reader(holder.inner, training, now, layer.padding_id, lambda _: holder.anchor.watch)
+    return layer.query(reader, inputs.hashed(ids, layer.padding_id), weights)
+
+
+def _groups(queries: Sequence[Query]) -> list[list[Query]]:
+    """One group, unless layers that share a table differ in their padding or in being frozen."""
+    kinds: dict[Any, list[Any]] = {}
+    groups: dict[int, list[Query]] = {}
+    for query in queries:
+        kind = query.reader.training, query.reader.padding_id
+        seen = kinds.setdefault(query.reader.table, [])
+        seen += [] if kind in seen else [kind]
+        groups.setdefault(seen.index(kind), []).append(query)
+    return list(groups.values())
+
+
+def _finish(layer: Any, result: Any, training: bool) -> Any:
+    def finish(rows: tf.Tensor) -> tf.Tensor:
+        if not training and _is_trainable(layer):
+            rows = layer.rows.anchor.watch_read_only(rows)
+        return tf.cast(rows, layer.compute_dtype)
+
+    return tf.ragged.map_flat_values(finish, result)
+
+
+def _warn_if_ranks_train_apart(layer: Any) -> None:
+    for call in callers.calls(keras.Model, "train_step")[-1:] if state.current().size > 1 else ():
+        optimizer = versions.inside(getattr(call["self"], "optimizer", None))
+        if isinstance(optimizer, versions.OPTIMIZERS) and not isinstance(optimizer, Optimizer):
+            layer.rows.anchor.warn_once(
+                "its model trains on several ranks with an optimizer that does not combine their "
+                "gradients, so each rank's dense weights go their own way. Compile with "
+                "mxrec.keras.Optimizer(optimizer)"
+            )
+
+
+def check_context(prefix: str) -> None:
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        raise RuntimeError(
+            f"{prefix}Keras layers need eager execution; in a session's graph, use "
+            "mxrec.get_embedding_table and mxrec.embedding_lookup"
+        )
+    replicas.check(prefix)
+    if IS_KERAS_3 and callers.in_module("tf_keras."):
+        raise RuntimeError(
+            f"{prefix}it is a layer of Keras 3, in a model of Keras 2 (tf_keras); set "
+            "TF_USE_LEGACY_KERAS=1 in the environment before TensorFlow is imported"
+        )
+    if tf.executing_eagerly():
+        return
+    if compat.in_xla():
+        raise RuntimeError(f"{prefix}XLA cannot compile its lookups; pass jit_compile=False")
+    if not is_substituted() and callers.in_module(*versions.EXPORTING_MODULES):
+        raise RuntimeError(prefix + EXPORT_ADVICE)

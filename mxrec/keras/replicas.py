@@ -1,0 +1,103 @@
+"""The replicas of a `MirroredStrategy`, which share each table."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, ContextManager, Sequence, TypeVar
+
+import tensorflow as tf
+
+from mxrec.backends.interface import Request
+from mxrec.lookup.reader import Query, Read, clip_rows, substituting
+from mxrec.runtime import state
+
+Result = TypeVar("Result")
+
+
+def count() -> int:
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def check(prefix: str) -> None:
+    strategy = tf.distribute.get_strategy()
+    mirrored = isinstance(strategy, tf.distribute.MirroredStrategy)
+    if count() > 1 and (not mirrored or state.current().size > 1):
+        raise RuntimeError(
+            f"{prefix}of the tf.distribute strategies, only a MirroredStrategy in a job of one "
+            f"process can use it, got {type(strategy).__name__} with {count()} replicas. Start one "
+            "process for each with mpiexec, and use mxrec.keras.Optimizer"
+        )
+
+
+def once(function: Callable[[list[Any]], Result], own: Any) -> Result:
+    """Calls `function` on the list of every replica's `own`, and gives its result to all."""
+    context = tf.distribute.get_replica_context()
+    if count() == 1 or context is None:
+        return function([own])
+
+    # In closures, or TensorFlow would take their structures apart.
+    def merged(strategy: Any, each: Any) -> Callable[[], Result]:
+        result = function([give() for give in strategy.experimental_local_results(each)])
+        return lambda: result
+
+    return context.merge_call(merged, (lambda: own,))()
+
+
+def summed(gradients: Sequence[Any]) -> list[Any]:
+    """The sums of dense gradients over the replicas."""
+    dense = [tf.convert_to_tensor(gradient) for gradient in gradients]
+    if count() == 1 or not dense:
+        return dense
+    return tf.distribute.get_replica_context().all_reduce("SUM", dense)
+
+
+def admitting_together(queries: Sequence[Query]) -> ContextManager[None]:
+    """A scope for `answer`, in which a table counts all replicas' ids before it admits any.
+
+    Most tables need none: replicas that read them in turn get what one lookup would have got.
+    """
+
+    def needs_it(query: Query) -> bool:
+        spec = query.read.table.spec
+        return query.reader.training and ((spec.min_used_times or 0) > 1 or spec.on_full[0] == "l")
+
+    in_replica = count() > 1 and tf.distribute.get_replica_context() is not None
+    if not in_replica or not any(map(needs_it, queries)):
+        return contextlib.nullcontext()
+    results: dict[int, tf.Tensor] = {}
+    for reader in {query.read.table: query.reader for query in queries}.values():
+        reads = [query.read for query in queries if query.read.table is reader.table]
+        rows, ticket, starts = once(_look_up, (reader, reads))
+        rows = reader.watch(rows, ticket) if reader.training else rows
+        results.update({id(read): _own_part(read, rows, starts[id(read)]) for read in reads})
+    return substituting(lambda read: results[id(read)])
+
+
+def _look_up(asked: list[Any]) -> tuple[tf.Tensor, Any, dict[int, tf.Tensor]]:
+    """One row for each id of all reads, the ticket of that lookup, and where each read starts."""
+    reader, reads = asked[0][0], [read for _, own in asked for read in own]
+    tickets = [None]
+
+    def keep(rows: tf.Tensor, ticket: Any) -> tf.Tensor:
+        tickets.append(ticket)
+        return rows
+
+    with reader.table.scope("lookup"):
+        times = [each.now for each, _ in asked if each.now is not None]
+        request = Request(
+            tf.concat([read.ids for read in reads], 0),
+            reader.training,
+            tf.concat([tf.ones_like(r.ids) if r.counts is None else r.counts for r in reads], 0),
+            reader.padding_id,
+            now=tf.reduce_max(times) if times else None,
+        )
+        starts = tf.unstack(tf.cumsum([tf.size(read.ids) for read in reads], exclusive=True))
+        rows = reader.table.store.lookup(request, keep)
+    return rows, tickets[-1], dict(zip(map(id, reads), starts))
+
+
+def _own_part(read: Read, rows: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+    if read.table.spec.max_norm is not None:
+        rows = clip_rows(rows, read.table.spec.max_norm)
+    places = tf.ensure_shape(start + tf.range(tf.size(read.ids)), read.ids.shape)
+    return read.table.backend.expand(rows, places, read.splits, read.weights)

@@ -1,0 +1,171 @@
+"""The weight that stands for a table, and how an optimizer that is not wrapped trains by it.
+
+Keras 3 overwrites the weight with its gradient, as it does a float8 scale, and Keras 2 calls its
+constraint. Either tells the weight that a step is being taken, and the call stack tells the rest.
+`mxrec.keras.Optimizer` needs none of this.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Iterable
+
+import numpy as np
+import tensorflow as tf
+
+from mxrec.keras import callers, receipts, replicas, versions
+from mxrec.keras.anchor import Anchor, anchor_of
+from mxrec.keras.step import CLIPPING, Step
+from mxrec.keras.tracking import KerasVariableHooks
+from mxrec.keras.versions import IS_KERAS_3, keras
+from mxrec.runtime import state
+from mxrec.runtime.scopes import HOST
+
+
+def make_weight(anchor: Anchor, holder: Any) -> Any:
+    if IS_KERAS_3:
+        return _Weight(anchor, holder)
+    weight = _variable(tf.zeros(receipts.SHAPE), functools.partial(_constrain, anchor))
+    weight.stands_for_rows = anchor
+    for name in ("assign_add", "assign_sub"):
+        setattr(weight, name, functools.partial(_move, anchor, getattr(weight, name)))
+    return weight
+
+
+def _variable(value: Any, constraint: Any) -> tf.Variable:
+    with tf.init_scope(), tf.device(HOST):
+        return tf.Variable(value, name="rows", constraint=constraint)
+
+
+class _Refusal(keras.constraints.Constraint):
+    """In Keras 3, only an optimizer that would leave the rows untrained gets to a constraint."""
+
+    def __init__(self, about: str) -> None:
+        self._about = about
+
+    def __call__(self, _: Any) -> None:
+        raise _refusal(self._about)
+
+
+def _refusal(about: str) -> RuntimeError:
+    return RuntimeError(
+        f"{about}its weight holds no rows and stays zero; only a Keras {2 + IS_KERAS_3} optimizer "
+        "can train its rows. Give one the gradients with model.trainable_variables themselves, "
+        "and not their .value. If you did, wrap the optimizer in mxrec.keras.Optimizer"
+    )
+
+
+class _Weight(KerasVariableHooks, keras.Variable if IS_KERAS_3 else object):  # type: ignore[misc]
+    def __init__(self, anchor: Anchor, holder: Any) -> None:
+        self.stands_for_rows = anchor
+        self._holder = holder
+        super().__init__("zeros", receipts.SHAPE, "float32", autocast=False, name="rows")
+        self.overwrite_with_gradient = True
+        self.constraint = _Refusal(anchor.table.about)
+
+    def tf_variable(self, value: Any) -> tf.Variable:
+        return _variable(value, _Refusal(self.stands_for_rows.table.about))
+
+    def checkpoint_children(self) -> dict[str, Any]:
+        # Keras hides layers in lists from tf.train.Checkpoint, which then reaches their weights
+        # through the optimizer alone.
+        return {"table": self._holder}
+
+    @versions.unconverted
+    def assign(self, value: Any) -> tf.Tensor:
+        anchor, value = self.stands_for_rows, tf.convert_to_tensor(value, tf.float32)
+        applying = callers.calls(keras.optimizers.Optimizer, "apply")
+        if applying:
+            pairs = zip(applying[0]["grads"], applying[0]["trainable_variables"])
+            _take_step(anchor, [call["self"] for call in applying], pairs)
+        elif not tf.executing_eagerly():
+            tf.debugging.Assert(tf.reduce_all(value == 0), [str(_refusal(anchor.table.about))])
+        elif np.any(value):
+            raise _refusal(anchor.table.about)
+        else:
+            note_set_weights(anchor, self.trainable)
+        return value
+
+
+def _constrain(anchor: Anchor, _: Any) -> tf.Tensor:
+    applying = callers.calls(versions.OPTIMIZERS, "apply_gradients")
+    if not applying or replicas.count() > 1:
+        raise _refusal(anchor.table.about)
+    optimizer = applying[0]["self"]
+    counted = 0 if versions.is_legacy(optimizer) else 1
+    _take_step(anchor, [optimizer], applying[0]["grads_and_vars"], counted)
+    return tf.zeros(receipts.SHAPE)
+
+
+def _move(anchor: Anchor, method: Any, *arguments: Any, **keywords: Any) -> Any:
+    if not callers.calls(versions.OPTIMIZERS, "apply_gradients"):
+        raise _refusal(anchor.table.about)
+    return method(*arguments, **keywords)
+
+
+def _take_step(
+    anchor: Anchor, optimizers: list[Any], pairs: Iterable[tuple[Any, Any]], counted: int = 0
+) -> None:
+    """One step of all the tables among `pairs`, in the turn of the first.
+
+    `optimizers` are those that are running, innermost first.
+    """
+    found = ((anchor_of(variable), gradient) for gradient, variable in pairs)
+    given = {each: gradient for each, gradient in found if each and gradient is not None}
+    if anchor is not next(iter(given)):
+        return
+    about, inner, factor = anchor.table.about, optimizers[0], 1.0
+    for option in CLIPPING:
+        if getattr(inner, option):
+            raise ValueError(
+                f"{about}the Keras optimizer's {option} cannot reach its rows; wrap the optimizer "
+                "in mxrec.keras.Optimizer"
+            )
+    for scaler in [each for each in optimizers if hasattr(each, "dynamic_scale")][:1]:
+        refuse_scale_of_each_rank(about)
+        factor = 1 / tf.convert_to_tensor(scaler.dynamic_scale)
+
+    def take(everyone: list[dict[Anchor, Any]]) -> None:
+        step = Step(inner, {a: [own[a] for own in everyone] for a in given}, factor, False, counted)
+        _warn_if_clipped_without_rows(step, given)
+        step.finish()
+
+    replicas.once(take, given)
+
+
+def refuse_scale_of_each_rank(about: str) -> None:
+    if state.current().size > 1:
+        raise ValueError(
+            f"{about}the scale of this LossScaleOptimizer may differ between ranks. Wrap the "
+            "LossScaleOptimizer itself in mxrec.keras.Optimizer, and give the result to compile"
+        )
+
+
+def _warn_if_clipped_without_rows(step: Step, anchors: Iterable[Anchor]) -> None:
+    """On several ranks, a receipt does not carry its norm."""
+    for anchor in anchors if state.current().size > 1 else ():
+        if step.claims and any(tf.is_tensor(claim.factor) for claim in step.claims[anchor]):
+            anchor.warn_once(
+                "its gradient is scaled on the way to the optimizer. If that is clipping, its rows "
+                "do not count in the norm, as there are several ranks. Pass global_clipnorm to an "
+                "optimizer inside mxrec.keras.Optimizer"
+            )
+
+
+def note_set_weights(anchor: Anchor, trainable: bool) -> None:
+    """Warns where weights are written that are of no use without the rows that went with them."""
+    for method in ("on_train_end", "on_epoch_end"):  # Keras 2 restores in the second.
+        calls = callers.calls(keras.callbacks.EarlyStopping, method)
+        if trainable and calls and not getattr(calls[0]["self"], "restores_rows", False):
+            anchor.warn_once(
+                "Keras's EarlyStopping restores the best dense weights, but not the rows that go "
+                "with them; use mxrec.keras.callbacks.EarlyStopping"
+            )
+    if anchor.is_copy and callers.calls(keras.layers.Layer, "set_weights"):
+        with anchor.table.store.contents(None).snapshot() as snapshot:
+            empty = snapshot.size == 0
+        if empty:
+            anchor.warn_once(
+                "it belongs to a copy of a model, and set_weights does not carry rows, so it is "
+                "still empty. Copy the model with save_weights and load_weights"
+            )

@@ -1,0 +1,51 @@
+"""Sums the gradients of eager tables by id, for an update that first wants to clip them."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Mapping, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from mxrec.backends.interface import Rule, Ticket
+from mxrec.backends.sets import Change
+from mxrec.table.spanning import SpanningStore
+from mxrec.table.table import InnerTable
+
+_NO_RULE = Rule("clipping", (), (), lambda *_: NotImplemented)
+
+
+def sum_by_id(
+    gradients: Mapping[InnerTable, Sequence[tuple[Ticket, tf.Tensor]]],
+) -> dict[InnerTable, tuple[Ticket, tf.Tensor]]:
+    """For each table, one gradient of `own_shard(table)` that has every id once.
+
+    With several ranks it is collective, and an id's sum is that of all ranks.
+    """
+    arrived = dict(gradients)
+    for strategy in ("MP", "DP"):
+        tables = [table for table in gradients if getattr(table.store, "strategy", "") == strategy]
+        if tables:
+            tables.sort(key=lambda table: table.spec.name)
+            stores: list[Any] = [table.store for table in tables]
+            changes = [Change(None, gradients[table]) for table in tables]
+            with tables[0].scope("gradients"):
+                delivered = (
+                    stores[0]
+                    .join(stores)
+                    ._send_gradients(_NO_RULE, changes, "dealt" if strategy == "MP" else "shared")
+                )
+            arrived.update(zip(tables, (change.gradients for change in delivered)))
+    sums = {}
+    for table, own in arrived.items():
+        shard: Any = own_shard(table).store
+        with table.scope("sums"):
+            sums[table] = shard._accumulate(1, [t for t, _ in own], [g for _, g in own])[:2]
+    return sums
+
+
+def own_shard(table: InnerTable) -> InnerTable:
+    """This rank's shard of a table, as a table of its own."""
+    if not isinstance(table.store, SpanningStore):
+        return table
+    return dataclasses.replace(table, store=table.store.shard)

@@ -1,0 +1,78 @@
+"""Tests on two logical CPUs, which only a process of its own can have: see `test_processes.py`."""
+
+import pytest
+import tensorflow as tf
+
+import mxrec
+from mxrec.keras import layers
+from mxrec.keras.versions import IS_KERAS_3
+from tests.driver import assert_close
+from tests.keras_layers.any_keras.twins import (
+    IDS,
+    LABELS,
+    around,
+    assert_twins,
+    fit,
+    optimizers,
+    our_layer,
+    step,
+    stock_layer,
+)
+
+
+@pytest.fixture
+def strategy():
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.mark.parametrize("clipping", ["clipnorm", "global_clipnorm"])
+def test_two_replicas_equal_keras_on_the_whole_batch(strategy, clipping):
+    stock = around(stock_layer())
+    stock.compile(optimizers.Adagrad(0.5, **{clipping: 2.0}), "mse")
+    with strategy.scope():
+        ours = around(our_layer())
+        ours.compile(mxrec.keras.Optimizer(optimizers.Adagrad(0.5, **{clipping: 2.0})), "mse")
+    fit(ours, epochs=2)
+    step(stock), step(stock)
+    assert_twins(ours, stock)
+
+
+def test_admission_counts_all_replicas_first_and_the_model_exports(strategy, tmp_path):
+    def build():
+        model = around(layers.Embedding(2, 16, name="item", min_used_times=3), dense=False)
+        model.compile(mxrec.keras.Optimizer(optimizers.SGD(0.1)), "mse")
+        return model
+
+    one = build()
+    with strategy.scope():
+        two = build()
+    fit(two, epochs=2)
+    step(one), step(one)
+    assert_twins(two, one)
+    mxrec.keras.export_saved_model(two, tmp_path)
+    loaded = tf.saved_model.load(str(tmp_path))
+    assert_close(loaded.serve(IDS), one(IDS))
+
+
+def test_a_loop_of_ones_own_with_an_optimizer_that_is_not_wrapped(strategy):
+    stock = around(stock_layer())
+    stock.compile(optimizers.Adagrad(0.5), "mse")
+    with strategy.scope():
+        ours = around(our_layer(optimizer=mxrec.AdagradOptimizer(0.5)))
+        ours.compile(optimizers.Adagrad(0.5), "mse")
+
+    def half_step():
+        own = tf.distribute.get_replica_context().replica_id_in_sync_group
+        ids, labels = (tf.constant(each)[own::2] for each in (IDS, LABELS))
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.square(ours(ids, training=True) - labels)) / len(IDS)
+        weights = ours.trainable_variables
+        ours.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+
+    if not IS_KERAS_3:
+        with pytest.raises(RuntimeError, match="wrap the optimizer in mxrec.keras.Optimizer"):
+            tf.function(lambda: strategy.run(half_step)).get_concrete_function()
+        mxrec.keras.Optimizer(ours.optimizer)
+    tf.function(lambda: strategy.run(half_step))()
+    step(stock)
+    assert_twins(ours, stock)

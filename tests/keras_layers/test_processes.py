@@ -1,0 +1,33 @@
+"""What needs a process of its own: two logical CPUs, and `tf_keras` in place of Keras 3."""
+
+import os
+import subprocess
+import sys
+
+from tests.environment import ROOT, newest_only
+
+PROGRAM = """
+import sys, pytest, tensorflow as tf
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *sys.argv[1:]]))
+"""
+TESTS = ROOT / "tests" / "keras_layers" / "any_keras"
+
+
+def run_tests(*arguments, **variables):
+    command = [sys.executable, "-c", PROGRAM, *map(str, arguments)]
+    environment = {**os.environ, **variables}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, timeout=600)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode(errors="replace")
+
+
+@newest_only
+def test_replicas_share_their_tables():
+    run_tests(TESTS / "replicas.py")
+
+
+@newest_only
+def test_tf_keras_and_tensorflow_recommenders():
+    files = ["replicas.py", "recommenders.py", "test_optimizer.py", "test_keeping.py"]
+    run_tests(*(TESTS / name for name in files), TF_USE_LEGACY_KERAS="1")
