@@ -6,7 +6,7 @@ from typing import Any, Mapping
 
 from mxrec.keras import callers, config, reading, tables, tfra, versions
 from mxrec.keras.holder import TableHolder
-from mxrec.keras.versions import IS_KERAS_3, keras
+from mxrec.keras.versions import IS_KERAS_3, UNSAID, keras
 from mxrec.lookup.pooled import COMBINERS
 from mxrec.lookup.reader import Query, Reader, check_id
 from mxrec.optimizers.base import SparseOptimizer
@@ -116,7 +116,7 @@ class TableLayer(keras.layers.Layer):
         self.built = True
 
     @versions.unconverted
-    def call(self, ids: Any, weights: Any = None, now: Any = None, training: Any = None) -> Any:
+    def call(self, ids: Any, weights: Any = None, now: Any = None, training: Any = UNSAID) -> Any:
         """Looks up dense, ragged or sparse ids.
 
         Args:

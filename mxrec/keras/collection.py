@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from mxrec.keras import reading, versions
 from mxrec.keras.base import TableLayer
-from mxrec.keras.versions import keras
+from mxrec.keras.versions import UNSAID, keras
 from mxrec.runtime import checks
 
 
@@ -78,7 +78,7 @@ class EmbeddingCollection(keras.layers.Layer):
         return {feature: ids[feature] for feature in self._features}
 
     @versions.unconverted
-    def call(self, ids: Any, weights: Any = None, now: Any = None, training: Any = None) -> Any:
+    def call(self, ids: Any, weights: Any = None, now: Any = None, training: Any = UNSAID) -> Any:
         """Looks up every feature.
 
         Args:

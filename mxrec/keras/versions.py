@@ -14,6 +14,8 @@ from mxrec.keras import requirements
 
 keras: Any = requirements.chosen_keras()
 IS_KERAS_3 = hasattr(keras, "KerasTensor")
+# The default of `training`. In Keras 2 a layer must know that nobody has said, and look further.
+UNSAID = False if IS_KERAS_3 else None
 
 
 def sublayers(layer: Any) -> list[Any]:
