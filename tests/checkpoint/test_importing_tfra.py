@@ -11,6 +11,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import mxrec
+from mxrec import cli
 from mxrec.checkpoint.importing import command
 from tests.checkpoint.jobs import array_path, names_in
 from tests.checkpoint.tfra import write
@@ -120,6 +121,14 @@ def test_an_export_and_a_tables_own_files(tmp_path, source):
     imports("tfra", TFRA / "saved_model" / source, tmp_path, "--step", 7, "--table", "item=film")
     assert stored(tmp_path, "film") == write.rows_of(*write.batch(1))
     assert mxrec.latest_step(tmp_path) == 7
+
+
+def test_the_command(tmp_path, capsys):
+    assert cli.main(["import", "tfra", str(TFRA / "saver_markers"), str(tmp_path)]) == 1
+    assert "has no rows" in capsys.readouterr().err and names_in(tmp_path) == []
+    assert cli.main(["import", "tfra", str(TFRA / "saver"), str(tmp_path), "--step", "9"]) == 0
+    assert capsys.readouterr().out.endswith(f"wrote step 9 to {tmp_path}\n")
+    assert cli.main(["verify", str(tmp_path)]) == 0
 
 
 def test_other_types_and_names_that_only_look_like_slots(tmp_path):

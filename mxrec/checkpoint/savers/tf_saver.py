@@ -186,7 +186,7 @@ class Saver(tf.train.Saver):
         Raises:
           OSError: the server failed, so that it cannot be told.
 
-        >>> mxrec.Saver.latest_checkpoint("run") is None
+        >>> mxrec.Saver.latest_checkpoint("new-run") is None
         True
         """
         folder = check_prefix("checkpoint_dir", checkpoint_dir)
