@@ -65,10 +65,10 @@ class UpdatableTable(FrozenTable):
         state = np.array(protocol.State.first(self.layout, saved_as).words(), np.int64)
         lines = self.layout.lines(source)
         marks = np.zeros(_marks_for(len(lines)), np.int8)
-        return dict(zip(self.variables, (lines, self._no_lines(), marks, state)))
+        return dict(zip(self.variables, (lines, lines[:0].copy(), marks, state)))
 
-    def _no_lines(self) -> np.ndarray:
-        return np.zeros((0, self.layout.line_words), np.int64)
+    def _zeros(self, count: tf.Tensor) -> tf.Tensor:
+        return tf.fill(tf.stack([count, self.layout.line_words]), np.int64(0))
 
     def _overlay(self) -> tf.Tensor:
         """Ops of one shared name are one table, which is empty in each loaded copy of the model."""
@@ -162,7 +162,7 @@ class UpdatableTable(FrozenTable):
         stop = first + tf.shape(lines, out_type=tf.int64)[0]
         staged = tf.cond(
             tf.equal(first, 0),
-            lambda: tf.fill(tf.stack([total, words]), np.int64(0)),
+            lambda: self._zeros(total),
             variable.read_value,
         )
         fits = (first >= 0) & (stop <= tf.shape(staged, out_type=tf.int64)[0])
@@ -174,8 +174,10 @@ class UpdatableTable(FrozenTable):
         is_whole = (total > 0) & tf.equal(tf.shape(staged, out_type=tf.int64)[0], total)
         staged = _after(_check(is_whole, "no such table is staged"), staged)
         swapped = _after(self.variables[self.layout.lines_part].assign(staged, read_value=False), 0)
+        # Given a constant, TensorFlow's optimizer would conclude that the variable is always empty.
+        nothing = self._zeros(tf.minimum(total, 0))
         with tf.control_dependencies([swapped]):
-            freed = _after(self.variables["staged"].assign(self._no_lines(), read_value=False), 0)
+            freed = _after(self.variables["staged"].assign(nothing, read_value=False), 0)
             overlay = self._overlay()
             ids, _ = tf.raw_ops.LookupTableExportV2(
                 table_handle=overlay, Tkeys=tf.int64, Tvalues=tf.int64

@@ -35,6 +35,7 @@ def test_the_server_that_follows_has_the_lower_error(replayed):
     assert (stale_step, fresh_step) == ("0", "101") and float(fresh) < float(stale) - 0.03
 
 
+@pytest.mark.services
 def test_triton_serves_a_live_model(replayed, start):
     folder, asked = replayed[0], {"users": [15, 624, -3], "films": [1, 356, 1]}
     # The model's mean is all that it gives for ids without rows.
