@@ -81,12 +81,14 @@ std::string FromHex(const std::string& digits) {
 CreateInputs ReadCreateInputs(Context& context) {
   NamedValues named(context.String(0), context.Input<int64_t>(1), context.Input<float>(2));
   ShardOptions options;
-  options.ForEachNumber([&](const char* name, auto& field, auto...) {
+  options.ForEachNumber([&](const char* name, auto& field, [[maybe_unused]] auto... limits) {
     field = named.Take<std::conditional_t<std::is_same_v<decltype(field), float&>, float, int64_t>>(
         name);
   });
   options.ForEachOptionalNumber(
-      [&](const char* name, auto& field, auto...) { field = named.Take<int64_t>(name, field); });
+      [&](const char* name, auto& field, [[maybe_unused]] auto... limits) {
+        field = named.Take<int64_t>(name, field);
+      });
   options.storage.folder = FromHex(named.Take<std::string>("folder", ""));
   const std::string dtype = named.Take<std::string>("storage_dtype", "float32");
   Require(dtype == "float32" || dtype == "bfloat16", "there is no storage_dtype ", dtype);
