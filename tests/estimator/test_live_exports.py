@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 import mxrec
 from tests.driver import assert_close
+from tests.environment import oldest_and_newest
 from tests.estimator.models import ALL, DIM, FIRST, IDS, examples, inputs, make, receiver, scores
 
 # The variables of an export with sorted ids, from before tables had a directory. Its model has the
@@ -53,3 +54,20 @@ def test_an_export_with_sorted_ids_starts_a_model(start, tmp_path):
     start()
     expected = [[key / 8, 1] if key < 6 else [FIRST] * DIM for key in ALL]
     np.testing.assert_array_equal(started_from(str(SORTED / "variables"), tmp_path), expected)
+
+
+@oldest_and_newest  # Those have fsspec.
+def test_an_export_with_a_sparse_input_goes_to_a_url(start, tmp_path):
+    def sparse_receiver():
+        ids = tf.sparse_placeholder(tf.int64, [None, None])
+        return tf.estimator.export.ServingInputReceiver({"id": ids.values}, {"ids": ids})
+
+    start()
+    estimator = make(tmp_path, updatable=True).train(inputs(*examples(1)))
+    base = f"memory://exports/{tmp_path.name}"
+    first, second = (estimator.export_saved_model(base, sparse_receiver) for _ in range(2))
+    assert first != second and first.startswith(base.encode())
+    with mxrec.serving.LiveModel(first, tmp_path, None) as model:
+        indices = np.stack([ALL, 0 * ALL], axis=1)
+        answer = model.predict(ids_indices=indices, ids_values=ALL, ids_dense_shape=[IDS, 1])
+    assert_close(answer["score"], scores(estimator))
