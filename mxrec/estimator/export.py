@@ -114,7 +114,7 @@ class Export:
                     "every id; train it first, or export another checkpoint",
                     table.about,
                 )
-            for part, value in exported.values(source, saved_as).items():
+            for part, value in exported.values(source, count, saved_as).items():
                 yield exported.variables[part], value
 
     def _rows(

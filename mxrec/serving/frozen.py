@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.ascend.session import host_config
 from mxrec.lookup.reader import Read, clip_rows
-from mxrec.runtime import compat
+from mxrec.runtime import checks, compat, native
 from mxrec.serving import index
 from mxrec.serving.layouts import Arrays, Layout, Source
 from mxrec.table.table import InnerTable
@@ -22,6 +22,8 @@ from mxrec.table.table import InnerTable
 Make = Callable[[tf.DType, List[Any], str], Any]
 
 _RUN_BYTES = 2**26
+# For each row, while the directory is built.
+_INDEX_BYTES = 16
 
 
 def shift(values: tf.Tensor, bits: int) -> tf.Tensor:
@@ -58,8 +60,19 @@ class FrozenTable:
         columns = {column.name: (column.dtype, column.width) for column in self.layout.columns}
         return {"directory": (np.int64,), "ids": (np.int64,), **columns}
 
-    def values(self, source: Source, saved_as: str) -> Arrays:
-        """`saved_as` is the base name of the save that has just these rows, or empty."""
+    def values(self, source: Source, count: int, saved_as: str) -> Arrays:
+        """`saved_as` is the base name of the save that has just these `count` rows, or empty."""
+        try:  # A table with rows on a disk may exceed the memory, and Linux would kill the job.
+            native.core.require_memory(count * (8 * self.layout.line_words + _INDEX_BYTES))
+        except tf.errors.ResourceExhaustedError as error:
+            message = (
+                f"{checks.about(self.layout.name)}an export holds its {count:,} rows in memory; "
+                f"quantize them, or export on a larger host: {error.message}"
+            )
+            raise tf.errors.ResourceExhaustedError(None, None, message) from None
+        return self._arranged(source, saved_as)
+
+    def _arranged(self, source: Source, saved_as: str) -> Arrays:
         return self.layout.plain(source)
 
     def _gather(self, ids: tf.Tensor, left_out: tf.Tensor | None) -> tuple[list[Any], tf.Tensor]:

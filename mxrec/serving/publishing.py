@@ -27,7 +27,7 @@ from mxrec.table.table import InnerTable
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 # Gives the arguments of `FrozenTable.values` for a table.
-Rows = Callable[[InnerTable], Tuple[Source, str]]
+Rows = Callable[[InnerTable], Tuple[Source, int, str]]
 
 
 class Servable(abc.ABC):

@@ -59,6 +59,7 @@ def export_saved_model(
     Raises:
       ValueError: an argument is wrong, or the outputs need an op that cannot be served.
       RuntimeError: the session has not initialized a table or variable that they need.
+      tf.errors.ResourceExhaustedError: rank 0 lacks the memory for a copy of the rows.
 
     >>> with tf.Graph().as_default(), tf.Session() as sess:
     ...     table = mxrec.get_embedding_table("item", 2, 100, weights=([7], [[1.0, 2.0]]))

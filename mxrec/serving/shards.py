@@ -43,8 +43,8 @@ def _is_unchanged(contents: Contents, base: str) -> bool:
         return changes.incremental and not changes.row_count and not changes.removed_count
 
 
-def merge_shards(table: InnerTable, stem: Path) -> tuple[Source, str]:
-    """The rows of all shards, and the base name of the save that has just those, if one does."""
+def merge_shards(table: InnerTable, stem: Path) -> tuple[Source, int, str]:
+    """The rows of all shards, their number, and the base name of a save that has just those."""
     dim, step, shards = table.spec.dimension, _chunk_rows(table), range(shard_of(table)[1])
 
     def source(columns: list[str]) -> Iterator[Arrays]:
@@ -58,4 +58,5 @@ def merge_shards(table: InnerTable, stem: Path) -> tuple[Source, str]:
                     yield chunk
 
     saves = {Path(f"{stem}.{shard}.save").read_text() for shard in shards}
-    return source, saves.pop() if len(saves) == 1 else ""
+    count = sum(Path(f"{stem}.{shard}.ids").stat().st_size for shard in shards) // 8
+    return source, count, saves.pop() if len(saves) == 1 else ""

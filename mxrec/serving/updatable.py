@@ -61,7 +61,7 @@ class UpdatableTable(FrozenTable):
         others = {"staged": lines, "marks": (np.int8,), "state": (np.int64,)}
         return {self.layout.lines_part: lines, **others}
 
-    def values(self, source: Source, saved_as: str) -> Arrays:
+    def _arranged(self, source: Source, saved_as: str) -> Arrays:
         state = np.array(protocol.State.first(self.layout, saved_as).words(), np.int64)
         lines = self.layout.lines(source)
         marks = np.zeros(_marks_for(len(lines)), np.int8)

@@ -5,6 +5,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import mxrec
+from mxrec.runtime import native
 from mxrec.serving import LiveModel, index
 from tests.driver import INT64_MAX, INT64_MIN
 from tests.environment import newest_only, oldest_and_newest
@@ -112,6 +113,17 @@ def test_a_plain_export_gives_the_same_numbers_in_onnx(start, tmp_path):
         session = onnxruntime.InferenceSession(model.SerializeToString())
         for key, rows in zip(expected, session.run(list(expected), {"ids": job.asked()})):
             np.testing.assert_allclose(rows, expected[key], atol=0.02 if quantize else 1e-6)
+
+
+def test_rows_beyond_memory_are_refused_until_quantized(native_sess, tmp_path, monkeypatch):
+    job, require = Job(native_sess, None, {"item": 64}), native.core.require_memory
+    job.put(range(100))
+    monkeypatch.setattr(native.core, "require_memory", lambda size: require((size > 20_000) << 60))
+    with pytest.raises(tf.errors.ResourceExhaustedError, match='"item".* 100 rows.*quantize them'):
+        job.export(tmp_path / "export")
+    assert not list(tmp_path.iterdir())
+    rows = by_session(job.export(tmp_path / "export", quantize="int8"), {"ids": job.asked()})
+    np.testing.assert_allclose(rows["item"], job.expected()["item"], atol=0.02)
 
 
 def test_extra_assets_go_along_and_wrong_options_write_nothing(native_sess, tmp_path):
