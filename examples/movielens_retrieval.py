@@ -19,7 +19,7 @@ import tensorflow_recommenders as tfrs
 import mxrec
 from mxrec.keras.layers import Embedding
 
-DIMENSION, TOP, BATCH, EPOCHS = 32, 100, 512, 3
+DIMENSION, TOP, BATCH, EPOCHS = 32, 100, 512, 2
 
 
 class TwoTowers(tfrs.Model):

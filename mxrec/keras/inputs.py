@@ -53,6 +53,32 @@ def hashed(ids: Any, padding_id: int | None) -> Any:
     return found if padding_id is None else tf.where(ids == "", np.int64(padding_id), found)
 
 
+def mask(ids: Any, padding_id: int | None) -> Any:
+    """Whether each of some dense ids is not padding."""
+    if IS_KERAS_3 and isinstance(ids, keras.KerasTensor):
+        return PaddingMask(padding_id)(ids)
+    ids = tf.convert_to_tensor(ids)
+    return ids != "" if ids.dtype == tf.string else tf.cast(ids, tf.int64) != padding_id
+
+
+@versions.registered
+class PaddingMask(keras.Operation if IS_KERAS_3 else keras.layers.Layer):  # type: ignore[misc]
+    """`mask`, as a node of a functional model of Keras 3."""
+
+    def __init__(self, padding_id: int | None, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.padding_id = padding_id
+
+    def call(self, ids: Any) -> Any:
+        return mask(ids, self.padding_id)
+
+    def compute_output_spec(self, ids: Any) -> Any:
+        return keras.KerasTensor(ids.shape, "bool")
+
+    def get_config(self) -> dict[str, Any]:
+        return {"padding_id": self.padding_id, "name": self.name}
+
+
 def check_running_models(layer: Any, ids: Any) -> None:
     """Looks for what the models around a layer have done to its ids, and notes their inputs."""
     for call in callers.calls(keras.Model, "__call__"):

@@ -12,10 +12,10 @@ from typing import Any, Callable, Mapping
 
 import tensorflow as tf
 
-from mxrec.keras import config
+from mxrec.keras import config, inputs
 from mxrec.keras.base import TableLayer
 from mxrec.keras.collection import EmbeddingCollection
-from mxrec.keras.versions import IS_KERAS_3, keras, registered
+from mxrec.keras.versions import keras, registered
 from mxrec.lookup.plain import each_query
 from mxrec.lookup.pooled import pooled_query
 from mxrec.lookup.reader import Query, Reader
@@ -84,12 +84,9 @@ class Embedding(TableLayer):
         """Only dense ids have padding to mask: ragged ones keep their lengths, and bags lose it."""
         if not self.mask_padding or getattr(ids, "ragged", False) or getattr(ids, "sparse", False):
             return None
-        if IS_KERAS_3 and isinstance(ids, keras.KerasTensor):
-            return keras.KerasTensor(ids.shape, "bool")
         if isinstance(ids, (tf.RaggedTensor, tf.SparseTensor)):
             return None
-        ids = tf.convert_to_tensor(ids)
-        return ids != "" if ids.dtype == tf.string else tf.cast(ids, tf.int64) != self.padding_id
+        return inputs.mask(ids, self.padding_id)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
         return (*input_shape, self.embedding_size)

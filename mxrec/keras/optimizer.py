@@ -117,6 +117,7 @@ class _Wrapped(Optimizer):
 class _Training(_Wrapped):
     """What comes before the class of an optimizer with a rule."""
 
+    @versions.unconverted
     def build(self, variables: Sequence[Any]) -> None:
         for anchor in filter(None, map(anchor_of, variables if IS_KERAS_3 else ())):
             anchor.weight.overwrite_with_gradient = True  # Which spares it the optimizer's state.

@@ -22,6 +22,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import numpy as np
 import tensorflow as tf
 
+from mxrec.keras import versions
 from mxrec.runtime import checks
 
 PLACES = 64
@@ -81,7 +82,7 @@ class Ledger:
         def enter(gradient: np.ndarray, *ticket: np.ndarray) -> np.ndarray:
             return ledger._enter(Claim(gradient, ticket), keep=not ledger._applied_in_graph[token])
 
-        receipt = tf.compat.v1.py_func(enter, [gradient, *ticket], tf.float32, stateful=False)
+        receipt = versions.stateless_function(enter, [gradient, *ticket], tf.float32)
         token = receipt.op.get_attr("token")
         self._applied_in_graph[token] = False
         receipt.set_shape(SHAPE)

@@ -18,6 +18,7 @@ from mxrec.checkpoint.storage import paths
 from mxrec.keras import tables, versions
 from mxrec.keras.anchor import anchor_of
 from mxrec.keras.holder import holders_in
+from mxrec.keras.optimizer import Optimizer
 from mxrec.keras.versions import keras
 from mxrec.runtime import checks
 from mxrec.table.arguments import make_spec
@@ -81,7 +82,7 @@ class Checkpoint(keras.callbacks.Callback):
         self._period = None if save_freq == "epoch" else int(save_freq)
         self._max_to_keep = check_max_to_keep(max_to_keep)
         self._full_every = checks.integer("full_every", full_every, 1, checks.INT64_MAX)
-        self._saves = self._epochs = self._saved_step = 0
+        self._saves = self._epochs = self._saved_step = self._weights_at_start = 0
 
     def restore(self, model: Any, step: int | None = None) -> int:
         """Gives a built model, and its optimizer if it has one, a checkpoint's state.
@@ -97,20 +98,19 @@ class Checkpoint(keras.callbacks.Callback):
           ValueError: the checkpoint is damaged or does not fit the model. Nothing has changed.
         """
         tables.start()
-        if step is None:
-            step = collective.on_first(
-                "load: finding the step", lambda: latest_step(self.directory)
-            )
+        step = self._newest_step() if step is None else step
         if step is None:
             return 0
-        variables, stored = _variables(model), {}
+        variables, stored = {"model": _dense_weights(model)}, {}
 
         def read() -> None:
             stored.update(_from_rows(*read_table(self.directory, _DENSE_TABLE, step)))
-            for kind, own in variables.items():
-                self._check_fit(kind, own, stored)
+            self._check_fit("model", variables["model"], stored)
 
         collective.together("load: reading the dense weights", read)
+        if getattr(model, "optimizer", None) is not None:
+            variables["optimizer"] = _optimizer_state(model)
+            self._check_fit("optimizer", variables["optimizer"], stored)
         holders = holders_in(model)
         if holders:
             EmbeddingTableSaver([each.table for each in holders]).load(None, self.directory, step)
@@ -124,6 +124,9 @@ class Checkpoint(keras.callbacks.Callback):
         _restored.add(model)
         _LOG.info("resumed from step %d of %s", step, self.directory)
         return self._epochs
+
+    def _newest_step(self) -> int | None:
+        return collective.on_first("load: finding the step", lambda: latest_step(self.directory))
 
     def _check_fit(self, kind: str, variables: Sequence[Any], stored: dict[str, Any]) -> None:
         own = [tuple(variable.shape) for variable in variables]
@@ -139,7 +142,14 @@ class Checkpoint(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         if self.model not in _restored and self._step() == 0:
             self.restore(self.model)
+        elif self._step() == 0 and self._newest_step():
+            _LOG.warning(
+                "the optimizer starts at step 0, but %s has later steps, which a job would resume "
+                "from; save this training to another folder",
+                self.directory,
+            )
         self._saved_step = self._step()
+        self._weights_at_start = len(_dense_weights(self.model))
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._period:
@@ -166,7 +176,15 @@ class Checkpoint(keras.callbacks.Callback):
 
     def _save(self) -> None:
         arrays = {"epochs": np.int64(self._epochs)}
-        for kind, own in _variables(self.model).items():
+        variables = {"model": _dense_weights(self.model), "optimizer": _optimizer_state(self.model)}
+        if len(variables["model"]) > self._weights_at_start:
+            self._weights_at_start = len(variables["model"])
+            _LOG.warning(
+                "the model made some of its weights after fit had begun, so this program could not "
+                "resume from %s; call the model once before fit",
+                self.directory,
+            )
+        for kind, own in variables.items():
             arrays.update({f"{kind}.{index}": _array(each) for index, each in enumerate(own)})
         holders, step = holders_in(self.model), self._step()
         # As in a Keras file: nothing touches a frozen table's rows, so all of them would go.
@@ -182,22 +200,23 @@ class Checkpoint(keras.callbacks.Callback):
         self._saves, self._saved_step = self._saves + 1, step
 
 
-def _variables(model: Any) -> dict[str, list[Any]]:
+def _dense_weights(model: Any) -> list[Any]:
     """By layer, so that freezing one does not change their order."""
     holders_in(model)  # It refuses what is no model.
-    weights = {
-        id(each): each for layer in versions.sublayers(model)[::-1] for each in layer.weights
-    }
-    found = {"model": [each for each in weights.values() if not anchor_of(each)]}
-    optimizer = getattr(model, "optimizer", None)
-    if optimizer is not None:
-        trainable = model.trainable_variables
-        if versions.is_legacy(optimizer):
-            trainable = [each for each in trainable if not anchor_of(each)]
-        with model.distribute_strategy.scope():
-            versions.build(optimizer, trainable)
-        found["optimizer"] = versions.state_of(optimizer)
-    return found
+    layers = versions.sublayers(model)[::-1]
+    weights = {id(each): each for layer in layers for each in layer.weights}
+    return [each for each in weights.values() if not anchor_of(each)]
+
+
+def _optimizer_state(model: Any) -> list[Any]:
+    trainable = model.trainable_variables
+    if versions.is_legacy(model.optimizer) and isinstance(
+        versions.inside(model.optimizer), Optimizer
+    ):
+        trainable = [each for each in trainable if not anchor_of(each)]
+    with model.distribute_strategy.scope():
+        versions.build(model.optimizer, trainable)
+    return versions.state_of(model.optimizer)
 
 
 def _array(variable: Any) -> np.ndarray:

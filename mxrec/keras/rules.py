@@ -74,6 +74,7 @@ class _Arguments:
         self._optimizer = optimizer
         self.decay = decay
         self.is_legacy = versions.is_legacy(optimizer)
+        self.counts_skipped_steps = versions.is_scaled_by_another(optimizer)
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._optimizer, name, None)
@@ -112,17 +113,25 @@ def _adagrad(of: _Arguments) -> Trainer:
 
 def _adam(of: _Arguments) -> Trainer:
     corrected = of.now("adaptive_epsilon")  # Only `tf_keras` has that.
-    if of.decay is None and not corrected:
-        rule = _rule(catalog.AdamOptimizer())
-        return Trainer(rule, lambda rate, *_: [rate, of.beta_1, of.beta_2, of.epsilon])
+    plain = of.decay is None and not corrected
 
-    def numbers(rate: tf.Tensor, t: tf.Tensor, _: Any) -> list[Any]:
-        # Keras adds epsilon before it corrects the second moment, and the rule does so after.
-        correction = 1.0 if corrected else tf.sqrt(1 - of.beta_2 ** tf.cast(t, tf.float32))
+    def numbers(rate: Any, t: tf.Tensor, steps: Callable[[], tf.Tensor]) -> list[Any]:
+        betas = [of.beta_1, of.beta_2]
+
+        def corrections(ordinal: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            first, second = (1 - beta ** tf.cast(ordinal, tf.float32) for beta in betas)
+            return tf.sqrt(second) / first, tf.sqrt(second)
+
         decay = 0.0 if of.decay is None else tf.cast(of.decay, tf.float32)
-        return [rate, of.beta_1, of.beta_2, of.epsilon / correction, decay]
+        if of.counts_skipped_steps:  # The rule corrects by the table's own count, which does not.
+            ratio = corrections(t)[0] / corrections(steps() + 1)[0]
+            rate, decay, t = rate * ratio, decay / ratio, steps() + 1
+        if plain:
+            return [rate, *betas, of.epsilon]
+        # Keras adds epsilon before it corrects the second moment, and this rule does so after.
+        return [rate, *betas, of.epsilon if corrected else of.epsilon / corrections(t)[1], decay]
 
-    return Trainer(_rule(catalog.AdamWOptimizer()), numbers)
+    return Trainer(_rule(catalog.AdamOptimizer() if plain else catalog.AdamWOptimizer()), numbers)
 
 
 def _rmsprop(of: _Arguments) -> Trainer:

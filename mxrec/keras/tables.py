@@ -62,8 +62,10 @@ def copied_table(name: str, saved: Mapping[str, Any], sized: bool) -> StaticEmbT
     arguments, kept = dict(saved), []
     for key, value in configured_arguments(name, {}).items():
         old = saved.get(key, value)
-        grows = key.endswith("vocabulary_size") and value > old and not sized
-        if grows or key in _OF_THE_MACHINE:
+        is_size = key.endswith("vocabulary_size")
+        if is_size and value <= old:
+            continue
+        if (is_size and not sized) or key in _OF_THE_MACHINE:
             arguments[key] = value
         elif key in config.TABLE_KEYWORDS and not np.array_equal(old, value):
             kept.append(f"{key}={old!r} (not {value!r})")

@@ -6,6 +6,7 @@ of `tf_keras`, and the legacy ones, which are all that TensorFlow 2.6 has.
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import tensorflow as tf
@@ -77,6 +78,15 @@ def deserialize(config: dict[str, Any]) -> Any:
     if keras.utils.get_registered_object(config["class_name"]) is not None:
         known = {}
     return keras.utils.deserialize_keras_object(config, known)
+
+
+def stateless_function(function: Any, inputs: list[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
+    """A `tf.numpy_function` that is pruned where nothing needs its result."""
+    if "stateful" in inspect.signature(tf.numpy_function).parameters:
+        return tf.numpy_function(function, inputs, dtype, stateful=False)
+    from tensorflow.python.ops.script_ops import py_func_common
+
+    return py_func_common(function, inputs, dtype, stateful=False)
 
 
 def is_keras_own(kind: Any) -> bool:
@@ -190,7 +200,7 @@ def state_of(optimizer: Any) -> list[Any]:
 
 
 def is_scaled_by_another(optimizer: Any) -> bool:
-    """Whether an optimizer of Keras 2 is inside a `LossScaleOptimizer`."""
+    """Whether an optimizer of Keras 2 is inside a `LossScaleOptimizer`, and counts its skips."""
     return getattr(optimizer, "_is_wrapped_by_loss_scale_optimizer", False)
 
 

@@ -29,5 +29,7 @@ def test_replicas_share_their_tables():
 
 @newest_only
 def test_tf_keras_and_tensorflow_recommenders():
-    files = ["replicas.py", "recommenders.py", "test_optimizer.py", "test_keeping.py"]
-    run_tests(*(TESTS / name for name in files), TF_USE_LEGACY_KERAS="1")
+    """TensorFlow 2.6 runs the rest on Keras 2. These are where `tf_keras` differs from it."""
+    files = ["recommenders.py", "test_optimizer.py", "test_keeping.py"]
+    chosen = "towers or follow_the_rule or call_stack or wrapper or not_wrapped or early_stopping"
+    run_tests(*(TESTS / name for name in files), "-k", chosen, TF_USE_LEGACY_KERAS="1")

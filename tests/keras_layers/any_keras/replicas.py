@@ -20,18 +20,17 @@ from tests.keras_layers.any_keras.twins import (
 )
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def strategy():
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
-@pytest.mark.parametrize("clipping", ["clipnorm", "global_clipnorm"])
-def test_two_replicas_equal_keras_on_the_whole_batch(strategy, clipping):
+def test_two_replicas_equal_keras_on_the_whole_batch(strategy):
     stock = around(stock_layer())
-    stock.compile(optimizers.Adagrad(0.5, **{clipping: 2.0}), "mse")
+    stock.compile(optimizers.Adagrad(0.5, global_clipnorm=2.0), "mse")
     with strategy.scope():
         ours = around(our_layer())
-        ours.compile(mxrec.keras.Optimizer(optimizers.Adagrad(0.5, **{clipping: 2.0})), "mse")
+        ours.compile(mxrec.keras.Optimizer(optimizers.Adagrad(0.5, global_clipnorm=2.0)), "mse")
     fit(ours, epochs=2)
     step(stock), step(stock)
     assert_twins(ours, stock)
@@ -39,8 +38,8 @@ def test_two_replicas_equal_keras_on_the_whole_batch(strategy, clipping):
 
 def test_admission_counts_all_replicas_first_and_the_model_exports(strategy, tmp_path):
     def build():
-        model = around(layers.Embedding(2, 16, name="item", min_used_times=3), dense=False)
-        model.compile(mxrec.keras.Optimizer(optimizers.SGD(0.1)), "mse")
+        model = around(layers.Embedding(2, 16, name="item", min_used_times=3))
+        model.compile(mxrec.keras.Optimizer(optimizers.SGD(0.1, clipnorm=1.0)), "mse")
         return model
 
     one = build()
@@ -60,6 +59,8 @@ def test_a_loop_of_ones_own_with_an_optimizer_that_is_not_wrapped(strategy):
     with strategy.scope():
         ours = around(our_layer(optimizer=mxrec.AdagradOptimizer(0.5)))
         ours.compile(optimizers.Adagrad(0.5), "mse")
+        if IS_KERAS_3:
+            ours.optimizer.build(ours.trainable_variables)
 
     def half_step():
         own = tf.distribute.get_replica_context().replica_id_in_sync_group

@@ -86,13 +86,14 @@ def test_a_callback_that_sets_the_rate_reaches_the_rows_in_fit():
 @pytest.mark.parametrize("wrap_outside", [False, True])
 def test_a_loss_scale_is_undone_and_an_overflow_skips_the_step(wrap_outside):
     ours, stock = around(our_layer()), around(stock_layer())
-    inner = optimizers.SGD(0.5, clipnorm=2.0)
+    inner = optimizers.Adam(0.5, epsilon=0.1, clipnorm=2.0)
     scaler = LossScaleOptimizer(inner if wrap_outside else Optimizer(inner))
     ours.compile(Optimizer(scaler) if wrap_outside else scaler, "mse", run_eagerly=wrap_outside)
-    stock.compile(optimizers.SGD(0.5, clipnorm=2.0), "mse")
-    ours.train_on_batch(IDS, LABELS * 1e35)
-    ours.train_on_batch(IDS, LABELS)
-    step(stock)
+    inner = optimizers.Adam(0.5, epsilon=0.1, clipnorm=2.0)
+    stock.compile(LossScaleOptimizer(inner), "mse", run_eagerly=True)
+    for model in (ours, stock):
+        model.train_on_batch(IDS, LABELS * 1e35)
+        model.train_on_batch(IDS, LABELS)
     assert_twins(ours, stock)
 
 
