@@ -13,7 +13,7 @@ PYTHON_1.15.0 := 3.7
 PYTHON_2.6.5 := 3.9
 PYTHON_2.16.2 := 3.12
 CXX_1.15.0 := $(OLDEST_CXX)
-PINS_1.15.0 := 'protobuf<3.21'
+PINS_1.15.0 := 'protobuf<3.21' s3fs
 # The last series whose source needs no Cython, as there is no wheel for this Python.
 MPI4PY_1.15.0 := <4
 # The demo's data, which Python 3.7 cannot read. Beside TensorFlow, it takes a NumPy that suits both.
@@ -36,21 +36,30 @@ in = PATH="$(CURDIR)/$(1)/bin:$$PATH"
 # Lists the packages that installing mxrec must neither add nor replace.
 TENSORFLOWS := python -m pip list --format=freeze | grep -iE '^(tensorflow|keras|numpy|protobuf)'
 
-.PHONY: demo test test-matrix environments test-core test-open-mpi test-cluster test-package lint bench soak clean
+.PHONY: demo demo-live test test-matrix environments test-services test-core test-open-mpi test-cluster
+.PHONY: test-package lint bench soak clean
 .SECONDARY:
 
 demo: .venv/built
 	$(call in,.venv) $(if $(filter 1,$(RANKS)),,$(LAUNCHER) -n $(RANKS)) python examples/movielens.py
 
-test: .venv/built
-	$(call in,.venv) python -m pytest -q
+demo-live: .venv/built
+	$(call in,.venv) python examples/movielens_live.py
+
+test: .venv/testable
+	$(call in,.venv) python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 test-matrix: test $(OLD_TENSORFLOWS:%=test-on-%)
 
-environments: .venv/tools $(OLD_TENSORFLOWS:%=.venv-%/built)
+environments: .venv/services $(OLD_TENSORFLOWS:%=.venv-%/built)
 
 test-on-%: .venv-%/built
 	$(call in,.venv-$*) python -m pytest -q $(SELECTION_$*)
+
+# This needs micromamba, for MinIO, and x86-64, for Triton.
+test-services: .venv/services .venv-1.15.0/built
+	$(call in,.venv) python -m pytest -q -m services
+	$(call in,.venv-1.15.0) python -m pytest -q -m services tests/checkpoint
 
 # These need Debian's openmpi-bin; and doctest-dev, g++-aarch64-linux-gnu and qemu-user.
 test-open-mpi: .venv/built
@@ -76,7 +85,7 @@ lint: .venv/tools
 	.venv/bin/lint-imports
 	@.venv/bin/clang-format --dry-run --Werror $(CPP_FILES)
 
-bench: .venv/built
+bench: .venv/testable build/minio
 	$(call in,.venv) python -m benchmarks.peers
 	$(call in,.venv) python -m benchmarks $(ARGS)
 
@@ -98,7 +107,19 @@ build/slurm:
 	for package in $@.partial/*.deb; do dpkg --extract $$package $@.partial || exit; done
 	mv $@.partial $@
 
-.venv/tools: .venv/built
+build/minio:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ -c conda-forge minio-server
+
+# Each of these adds to .venv in its turn, since two pips cannot work on it at once.
+.venv/testable: .venv/built tests/requirements.txt
+	$(call in,.venv) $(PIP) --requirement tests/requirements.txt
+	@touch $@
+
+.venv/services: .venv/tools | build/minio
+	$(call in,.venv) $(PIP) --no-deps nvidia-pytriton
+	@touch $@
+
+.venv/tools: .venv/testable
 	$(call in,.venv) $(PIP) --requirement tools/requirements.txt
 	@touch $@
 

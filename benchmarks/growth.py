@@ -81,7 +81,7 @@ def chain(size: int, folder: Path) -> dict[str, float]:
         return {"mxrec verify": _seconds(cli.main, ["verify", str(folder)])}
 
 
-def growth(scratch: Path, toy: bool, rounds: int) -> Iterator[Figure]:
+def tenfold(scratch: Path, toy: bool, rounds: int) -> Iterator[Figure]:
     for case, measure, size in [
         ("tables", many_tables, 1 if toy else 26),
         ("tables", export, 1 if toy else 13),
@@ -123,7 +123,7 @@ def pause(scratch: Path, rows: int, rounds: int) -> Iterator[Figure]:
             yield Figure(case, "extra memory while training goes on", memory, " MB")
 
 
-def run(scratch: Path, toy: bool) -> list[Figure]:
+def growth(scratch: Path, toy: bool) -> list[Figure]:
     mxrec.init()
     rounds = 1 if toy else 3
-    return [*growth(scratch, toy, rounds), *pause(scratch, 1000 if toy else 4_000_000, rounds)]
+    return [*tenfold(scratch, toy, rounds), *pause(scratch, 1000 if toy else 4_000_000, rounds)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from typing import Callable
 
 import numpy as np
 
@@ -278,16 +279,34 @@ def checkpoint(track: Track) -> None:
         track.record(f"delta of 1% of rows: {unit} over a full save's", share, "%", at_most=target)
 
 
-def growth(track: Track) -> None:
-    """Saves, loads, exports and checks at ten times the size; and the pause of `wait=False`."""
-    track.delegate("growth.run")
+def _delegated(function: str, caption: str) -> Callable[[Track], None]:
+    """A workload that a function of another module builds and times by itself."""
 
+    def workload(track: Track) -> None:
+        track.delegate(function)
+
+    workload.__name__, workload.__doc__ = function.partition(".")[2], caption
+    return workload
+
+
+_DELEGATED = {
+    "growth.growth": "Saves, loads, exports and checks at ten times the size, and `wait=False`.",
+    "object_storage.object_storage": "A local MinIO, beside a plain upload and download.",
+    "serving.export_lookups": "13,312 ids in an export, beside a binary search in stock ops.",
+    "serving.export_sizes": "The bytes of exports, and the memory that making one takes.",
+    "serving.following": "A `LiveModel` that follows deltas while it answers requests.",
+    "serving.churn": "A `LiveModel`'s memory over a thousand deltas.",
+    "tiers.in_memory": "An idle disk tier, bfloat16 and `preallocate=False`, beside a flat table.",
+    "tiers.on_disk": "15 GB of rows and state, with a tenth in memory and the rest on a disk.",
+    "tiers.behind_a_device": "A tenth of the rows on the device, beside all of them there.",
+}
 
 WORKLOADS = {
     workload.__name__.replace("_", "-"): workload
     for workload in (
         *(reference, uniform, wide, adagrad, pooled, read_only, new_ids, small_batch, criteo),
         *(admission, full, tables, small_tables, large, threads, many_cores, ranks, device, keras),
-        *(distant_ranks, memory, checkpoint, growth),
+        *(distant_ranks, memory, checkpoint),
+        *(_delegated(*each) for each in _DELEGATED.items()),
     )
 }

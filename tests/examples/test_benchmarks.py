@@ -18,17 +18,26 @@ from tests.environment import ROOT, newest_only
 pytestmark = newest_only
 
 
-def test_every_workload_runs_at_toy_size_and_fills_the_page(tmp_path):
-    command = [sys.executable, "-m", "benchmarks", "--toy", "--output", tmp_path / "toy.json"]
-    names = [name for name in WORKLOADS if name != "distant-ranks"]  # The cluster's tests run it.
-    command += ["--only", ",".join(names)]
+def toy_results(names, folder):
+    options = ["--toy", "--output", folder / "toy.json", "--only", ",".join(names)]
+    command = [sys.executable, "-m", "benchmarks", *options]
     subprocess.run(command, cwd=ROOT, env={**os.environ, **ENVIRONMENT}, check=True, timeout=600)
-    results = report.merge([tmp_path / "toy.json"])
+    results = report.merge([folder / "toy.json"])
     assert list(results["workloads"]) == names
     for workload in results["workloads"].values():
         assert workload["figures"]
         assert all(np.isfinite(figure["values"]).all() for figure in workload["figures"])
+    return results
 
+
+@pytest.mark.services
+def test_the_workload_of_object_storage_runs_at_toy_size(tmp_path):
+    toy_results(["object-storage"], tmp_path)
+
+
+def test_every_workload_runs_at_toy_size_and_fills_the_page(tmp_path):
+    elsewhere = "object-storage", "distant-ranks"  # The cluster's tests run the second.
+    results = toy_results([name for name in WORKLOADS if name not in elsewhere], tmp_path)
     page = tmp_path / "benchmarks.md"
     shutil.copy(ROOT / "docs" / "benchmarks.md", page)
     method = page.read_text(encoding="utf-8").partition(report.END)[2]
