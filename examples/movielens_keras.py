@@ -16,7 +16,7 @@ import tensorflow as tf
 import toml
 
 import mxrec
-from mxrec.keras import DistributedOptimizer, export_saved_model, get_tables
+from mxrec.keras import Optimizer, export_saved_model, get_tables
 from mxrec.keras.layers import Embedding, SquashedEmbedding
 
 DEFAULT_CONFIG = Path(__file__).resolve().parent.parent / "configs" / "movielens.toml"
@@ -32,7 +32,6 @@ train, test = data.split(data.load())
 # The config file gives each table its size, admission and eviction, by the layer's name.
 shared = {
     "embedding_size": settings["dimension"],
-    "optimizer": mxrec.AdamWOptimizer(settings["learning_rate"], weight_decay=0.0),
     "initializer": keras.initializers.RandomNormal(stddev=settings["first_deviation"]),
     "activity_regularizer": keras.regularizers.L2(settings["l2"]),
 }
@@ -49,8 +48,8 @@ item = film + SquashedEmbedding(name="genre", **pooling, **shared)(inputs["genre
 taste = keras.ops.sum(user[:, 1:] * item[:, 1:], axis=1)
 model = keras.Model(inputs, {"stars": user[:, 0] + item[:, 0] + taste + train.stars.mean()})
 
-# The Keras optimizer says when to take a step, and would train any dense weights.
-model.compile(DistributedOptimizer(keras.optimizers.Adam()), {"stars": "mse"})
+# Under the wrapper, the rows follow Keras's Adam, and any ranks stay in step.
+model.compile(Optimizer(keras.optimizers.Adam(settings["learning_rate"])), {"stars": "mse"})
 
 
 def features(ratings: data.Ratings) -> dict[str, np.ndarray]:
