@@ -39,6 +39,7 @@ __all__ = [
     "get_sparse_embedding",
     "init",
     "latest_step",
+    "look_ahead",
     "read_table",
     "safe_embedding_lookup_sparse",
     "session_config",

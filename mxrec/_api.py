@@ -15,6 +15,7 @@ from mxrec.lifecycle import get_rank_id as get_rank_id
 from mxrec.lifecycle import get_rank_size as get_rank_size
 from mxrec.lifecycle import init as init
 from mxrec.lifecycle import shutdown as shutdown
+from mxrec.lookup.ahead import look_ahead as look_ahead
 from mxrec.lookup.embeddings import LOCAL_EMBEDDING_COLLECTION as LOCAL_EMBEDDING_COLLECTION
 from mxrec.lookup.embeddings import get_sparse_embedding as get_sparse_embedding
 from mxrec.lookup.many import embedding_lookup_many as embedding_lookup_many

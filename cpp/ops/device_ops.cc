@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "core/table/device_shard.h"
+#include "core/table/entries.h"
 #include "ops/collective.h"
 #include "ops/handles.h"
 #include "ops/inputs.h"
@@ -12,12 +13,21 @@ namespace {
 
 constexpr int64_t kPendingInts = sizeof(PendingWrite) / sizeof(int32_t);
 
+// Where an op has its output of versions. Those of earlier releases have none.
+constexpr int kNoVersions = -1;
+
+float* VersionsOutput(Context& context, int index, int64_t rows) {
+  return index == kNoVersions ? nullptr : context.Output<float>(index, {rows});
+}
+
 // The first three outputs. If `padded`, their shapes depend on the number of rows alone; the
 // padding of the extras is left as it is, since no place points there.
-AllocateLocated LocatedOutputs(Context& context, const DeviceShard& shard, bool padded) {
-  return [&context, dim = shard.options().dim, padded](int64_t rows, int64_t unwritten) {
+AllocateLocated LocatedOutputs(Context& context, const DeviceShard& shard, bool padded,
+                               int versions) {
+  return [&context, dim = shard.options().dim, padded, versions](int64_t rows, int64_t unwritten) {
     return Located{context.Output<int32_t>(0, {rows}), context.Output<int32_t>(1, {rows}),
-                   context.Output<float>(2, {kFixedExtras + (padded ? rows : unwritten), dim})};
+                   context.Output<float>(2, {kFixedExtras + (padded ? rows : unwritten), dim}),
+                   VersionsOutput(context, versions, rows)};
   };
 }
 
@@ -57,19 +67,33 @@ void Lookup(Context& context, DeviceShard& shard) {
   const Batch batch = BatchInput(context, 1);
   shard.PlanLookup(batch, MomentInput(context, 5),
                    context.Output<int32_t>(3, {Ticket::Ints(batch.ids.size)}),
-                   LocatedOutputs(context, shard, context.Scalar<int64_t>(4, "padded")));
+                   LocatedOutputs(context, shard, context.Scalar<int64_t>(4, "padded"), kNoVersions));
 }
 
+void LookUpEntries(Context& context, DeviceShard& shard) {
+  const Batch batch = BatchInput(context, 1);
+  const int64_t padded = context.Scalar<int64_t>(4, "padded");
+  const auto allocate = [&](int64_t used) {
+    const int64_t size = std::max(used, padded ? kFixedEntries + batch.ids.size : 0);
+    return std::pair(size, context.Output<int32_t>(4, {Ticket::Ints(size)}));
+  };
+  shard.PlanEntries(batch, MomentInput(context, 5), context.Output<int32_t>(5, {batch.ids.size}),
+                    allocate, LocatedOutputs(context, shard, padded, 3));
+}
+
+template <int kVersionsAt>
 void Read(Context& context, DeviceShard& shard) {
   shard.PlanRead(BatchInput(context, 1),
-                 LocatedOutputs(context, shard, context.Scalar<int64_t>(4, "padded")));
+                 LocatedOutputs(context, shard, context.Scalar<int64_t>(4, "padded"), kVersionsAt));
 }
 
+template <int kVersionsAt>
 void Export(Context& context, DeviceShard& shard) {
   shard.PlanExport([&](int64_t size) { return context.Output<int64_t>(3, {size}); },
-                   LocatedOutputs(context, shard, false));
+                   LocatedOutputs(context, shard, false, kVersionsAt));
 }
 
+template <int kVersionsAt>
 void PlanUpdate(Context& context, DeviceShard& shard) {
   const int64_t capacity = shard.options().index.capacity;
   const Span<const float> first_state = context.Input<float>(2);
@@ -77,7 +101,7 @@ void PlanUpdate(Context& context, DeviceShard& shard) {
   std::vector<Ticket> tickets;
   int64_t positions = 0;
   for (int input = 5; input < context.num_inputs(); ++input) {
-    tickets.push_back(Ticket::Read(context.Input<int32_t>(input), shard.serial(), capacity));
+    tickets.push_back(shard.ReadTicket(context.Input<int32_t>(input)));
     const Ticket::Header header = *tickets.back().header;
     Require(header.gradient_rows == header.ids, "the update's ticket is not a lookup's");
     positions += header.ids;
@@ -86,7 +110,10 @@ void PlanUpdate(Context& context, DeviceShard& shard) {
   const UpdatePlan plan = shard.PlanUpdate(
       {context.String(1), {first_state.begin(), first_state.end()}}, context.Input<float>(3),
       tickets, padded ? std::min(positions, capacity) + 1 : 0,
-      context.Output<int32_t>(3, {positions}), LocatedOutputs(context, shard, padded));
+      context.Output<int32_t>(3, {positions}), LocatedOutputs(context, shard, padded, kVersionsAt));
+  for (int input = 5; input < context.num_inputs(); ++input) {
+    NoteRunOf(context.Input<int32_t>(input));
+  }
   VectorOutput(context, 4, plan.state_slots);
   VectorOutput(context, 5, plan.targets);
   PendingOutput(context, 6, plan.pending);
@@ -98,9 +125,10 @@ void ConfirmUpdate(Context& context, DeviceShard& shard) {
                       context.Input<int32_t>(3));
 }
 
+template <int kVersionsAt>
 void PlanUpsert(Context& context, DeviceShard& shard) {
   const Span<const int64_t> ids = context.Input<int64_t>(1);
-  PendingOutput(context, 1, shard.PlanUpsert(ids, context.Output<int32_t>(0, {ids.size})));
+  PendingOutput(context, 1, shard.PlanUpsert(ids, context.Output<int32_t>(0, {ids.size}), VersionsOutput(context, kVersionsAt, ids.size)));
 }
 
 template <Origin kOrigin>
@@ -111,10 +139,33 @@ void ConfirmUpsert(Context& context, DeviceShard& shard) {
 // Stored graphs may know the pending writes by this name.
 constexpr const char* kPending = "receipts: int32";
 
-std::vector<const char*> LocatedAnd(std::vector<const char*> outputs) {
+using Names = std::vector<const char*>;
+
+Names LocatedAnd(Names outputs) {
   outputs.insert(outputs.begin(), {"slots: int32", "places: int32", "extras: float"});
   return outputs;
 }
+
+// The op of that name, which has the versions of its rows as a last output.
+OpSpec Versioned(const char* name, OpSpec spec) {
+  spec.name = name;
+  spec.outputs.push_back("versions: float");
+  return spec;
+}
+
+const Names kLookupInputs = {kHandle,         "ids: int64", "counts: int64",    "padding_id: int64",
+                             "padded: int64", "now: int64", "wall_clock: int64"};
+const OpSpec kRead = {
+    "MxrecDeviceRead", {kLookupInputs.begin(), kLookupInputs.end() - 2}, LocatedAnd({})};
+const OpSpec kExport = {"MxrecDeviceExport", {kHandle}, LocatedAnd({"ids: int64"})};
+const OpSpec kPlanUpdate = {
+    "MxrecDevicePlanUpdate",
+    {kHandle, "rule: uint8", "first_state: float", "hyper: float", "padded: int64",
+     "tickets: N * int32"},
+    LocatedAnd({"members: int32", "state_slots: int32", "targets: int32", kPending, "step: float"}),
+    {"N: int >= 1"}};
+const OpSpec kPlanUpsert = {
+    "MxrecDevicePlanUpsert", {kHandle, "ids: int64"}, {"targets: int32", kPending}};
 
 [[maybe_unused]] const bool kRegistered[] = {
     RegisterOp({"MxrecDeviceReserve",
@@ -124,34 +175,29 @@ std::vector<const char*> LocatedAnd(std::vector<const char*> outputs) {
     RegisterOp(
         {"MxrecDeviceBags", {"splits: int64", "positions: int64"}, {"bags: int32"}, {}, false},
         Kernel<Collective<FindBags>>),
-    RegisterOp({"MxrecDeviceLookup",
-                {kHandle, "ids: int64", "counts: int64", "padding_id: int64", "padded: int64",
-                 "now: int64", "wall_clock: int64"},
-                LocatedAnd({"ticket: int32"})},
-               Kernel<Collective<OnShard<Lookup>>>),
-    RegisterOp({"MxrecDeviceRead",
-                {kHandle, "ids: int64", "counts: int64", "padding_id: int64", "padded: int64"},
-                LocatedAnd({})},
-               Kernel<Collective<OnShard<Read>>>),
-    RegisterOp({"MxrecDeviceExport", {kHandle}, LocatedAnd({"ids: int64"})},
-               Kernel<OnShard<Export>>),
-    RegisterOp({"MxrecDevicePlanUpdate",
-                {kHandle, "rule: uint8", "first_state: float", "hyper: float", "padded: int64",
-                 "tickets: N * int32"},
-                LocatedAnd({"members: int32", "state_slots: int32", "targets: int32", kPending,
-                            "step: float"}),
-                {"N: int >= 1"}},
-               Kernel<Collective<OnShard<PlanUpdate>>>),
+    RegisterOp({"MxrecLocateEntries", kLookupInputs,
+                LocatedAnd({"versions: float", "ticket: int32", "members: int32"})},
+               Kernel<Collective<OnShard<LookUpEntries>>>),
+    RegisterOp(Versioned("MxrecLocateRows", kRead), Kernel<Collective<OnShard<Read<3>>>>),
+    RegisterOp(Versioned("MxrecLocateAll", kExport), Kernel<OnShard<Export<4>>>),
+    RegisterOp(Versioned("MxrecLocateUpdate", kPlanUpdate),
+               Kernel<Collective<OnShard<PlanUpdate<8>>>>),
+    RegisterOp(Versioned("MxrecLocateUpsert", kPlanUpsert), Kernel<OnShard<PlanUpsert<2>>>),
     RegisterOp(
         {"MxrecDeviceConfirmUpdate", {kHandle, kPending, "targets: int32", "written: int32"}, {}},
         Kernel<Collective<OnShard<ConfirmUpdate>>>),
-    RegisterOp({"MxrecDevicePlanUpsert", {kHandle, "ids: int64"}, {"targets: int32", kPending}},
-               Kernel<OnShard<PlanUpsert>>),
     RegisterOp({"MxrecDeviceConfirmUpsert", {kHandle, kPending}, {}},
                Kernel<OnShard<ConfirmUpsert<Origin::kUser>>>),
     RegisterOp({"MxrecDeviceConfirmWeights", {kHandle, kPending}, {}},
                Kernel<OnShard<ConfirmUpsert<Origin::kWeights>>>),
-    // Meta graphs of earlier releases have these two, and could not be imported without them.
+
+    // Meta graphs of earlier releases have these, and could not be imported without them.
+    RegisterOp({"MxrecDeviceLookup", kLookupInputs, LocatedAnd({"ticket: int32"})},
+               Kernel<Collective<OnShard<Lookup>>>),
+    RegisterOp(kRead, Kernel<Collective<OnShard<Read<kNoVersions>>>>),
+    RegisterOp(kExport, Kernel<OnShard<Export<kNoVersions>>>),
+    RegisterOp(kPlanUpdate, Kernel<Collective<OnShard<PlanUpdate<kNoVersions>>>>),
+    RegisterOp(kPlanUpsert, Kernel<OnShard<PlanUpsert<kNoVersions>>>),
     RegisterOp({"MxrecDeviceCreate", {kHandle}, {"owner: int64"}}, Kernel<OnShard<PassHandleOn>>),
     RegisterOp({"MxrecDeviceStats", {kHandle}, {"stats: int64"}}, Kernel<OnShard<GetStats>>),
 };

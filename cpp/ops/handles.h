@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "core/base/threads.h"
+#include "core/table/planner.h"
 #include "core/table/registry.h"
 #include "ops/kernel.h"
 
@@ -38,9 +39,16 @@ void RunOnShard(Context& context, void (*body)(Context&, T&)) {
   AboutTable(shard->options().name, [&] { body(context, *shard); });
 }
 
-// The body of an op whose first input is a table's handle.
+// The body of an op whose first input is a table's handle. It comes after the plans so far.
 template <auto Body>
 void OnShard(Context& context) {
+  AwaitPlans(HandleInput(context));
+  RunOnShard(context, Body);
+}
+
+// The same for an op of a planned step, which runs while later batches are being planned.
+template <auto Body>
+void BesidePlanner(Context& context) {
   RunOnShard(context, Body);
 }
 

@@ -50,13 +50,16 @@ Context::Context(TF_OpKernelContext* context)
 
 const TF_Tensor* Context::tensor(int index) {
   Tensor& input = inputs_.at(index);
-  if (!input) {
-    TF_Tensor* fetched = nullptr;
-    Tf().TF_GetInput(context_, index, &fetched, status_.get());
-    input.reset(fetched);
-    CheckStatus(status_);
-  }
+  if (!input) input = Keep(index);
   return input.get();
+}
+
+Tensor Context::Keep(int index) {
+  TF_Tensor* fetched = nullptr;
+  Tf().TF_GetInput(context_, index, &fetched, status_.get());
+  Tensor input(fetched);
+  CheckStatus(status_);
+  return input;
 }
 
 Shape Context::shape(int index) {

@@ -50,6 +50,8 @@ class Context {
   int64_t step() const { return Tf().TF_StepId(context_); }
   Shape shape(int index);
   const TF_Tensor* tensor(int index);
+  // Another reference to an input, which may outlast this run.
+  Tensor Keep(int index);
 
   // An input's elements, whatever its shape.
   template <class T>

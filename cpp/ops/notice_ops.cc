@@ -14,8 +14,8 @@ void NoteSizes(Context& context, Shard& shard) { shard.WarnIfSkewed(context.Inpu
 
 [[maybe_unused]] const bool kRegistered[] = {
     RegisterOp({"MxrecNoteJobStep", {kHandle, "step: int64", "lookups: int64"}, {}},
-               Kernel<OnShard<NoteJobStep>>),
-    RegisterOp({"MxrecNoteSizes", {kHandle, "sizes: int64"}, {}}, Kernel<OnShard<NoteSizes>>),
+               Kernel<BesidePlanner<NoteJobStep>>),
+    RegisterOp({"MxrecNoteSizes", {kHandle, "sizes: int64"}, {}}, Kernel<BesidePlanner<NoteSizes>>),
 };
 
 }  // namespace

@@ -47,8 +47,10 @@ std::vector<Gradient> GradientInputs(Context& context, int first) {
 
 void Update(Context& context, Shard& shard) {
   const Span<const float> first_state = context.Input<float>(2);
+  const std::vector<Gradient> gradients = GradientInputs(context, 4);
   shard.Update({context.String(1), {first_state.begin(), first_state.end()}},
-               context.Input<float>(3), GradientInputs(context, 4));
+               context.Input<float>(3), gradients);
+  for (const Gradient& gradient : gradients) NoteRunOf(gradient.ticket);
 }
 
 void Accumulate(Context& context, Shard& shard) {
@@ -56,8 +58,10 @@ void Accumulate(Context& context, Shard& shard) {
     return std::pair(context.Output<int32_t>(0, {Ticket::Ints(ids)}),
                      context.Output<float>(1, {ids, shard.options().dim}));
   };
-  const bool due = shard.Accumulate(context.Scalar<int64_t>(1, "runs"), GradientInputs(context, 3),
+  const std::vector<Gradient> gradients = GradientInputs(context, 3);
+  const bool due = shard.Accumulate(context.Scalar<int64_t>(1, "runs"), gradients,
                                     context.Scalar<int64_t>(2, "least_ids"), allocate);
+  for (const Gradient& gradient : gradients) NoteRunOf(gradient.ticket);
   *context.Output<int64_t>(2, {}) = due;
 }
 
@@ -112,7 +116,7 @@ void Clock(Context& context, Shard& shard) { *context.Output<int64_t>(0, {}) = s
                  "gradients: N * float"},
                 {},
                 {"N: int >= 1"}},
-               Kernel<Collective<OnShard<Update>>>),
+               Kernel<Collective<BesidePlanner<Update>>>),
     RegisterOp({"MxrecUpsert", {kHandle, "ids: int64", "rows: float"}, {}},
                Kernel<OnShard<Upsert<Origin::kUser>>>),
     RegisterOp({"MxrecUpsertWeights", {kHandle, "ids: int64", "rows: float"}, {}},
@@ -123,13 +127,13 @@ void Clock(Context& context, Shard& shard) { *context.Output<int64_t>(0, {}) = s
          {kHandle, "runs: int64", "least_ids: int64", "tickets: N * int32", "gradients: N * float"},
          {"ticket: int32", "mean: float", "due: int64"},
          {"N: int >= 1"}},
-        Kernel<Collective<OnShard<Accumulate>>>),
+        Kernel<Collective<BesidePlanner<Accumulate>>>),
     RegisterOp({"MxrecCommonTime", {"times: int64"}, {"time: int64"}}, Kernel<FindCommonTime>),
     RegisterOp({"MxrecExport", {kHandle}, {"ids: int64", "rows: float"}}, Kernel<OnShard<Export>>),
     RegisterOp({"MxrecRemove", {kHandle, "ids: int64"}, {}}, Kernel<OnShard<Remove>>),
     RegisterOp({"MxrecClear", {kHandle}, {}}, Kernel<OnShard<Clear>>),
     RegisterOp({"MxrecEvict", {kHandle, "now: int64"}, {"evicted: int64"}}, Kernel<OnShard<Evict>>),
-    RegisterOp({"MxrecStep", {kHandle}, {"step: int64"}}, Kernel<OnShard<Step>>),
+    RegisterOp({"MxrecStep", {kHandle}, {"step: int64"}}, Kernel<BesidePlanner<Step>>),
     RegisterOp({"MxrecClock", {kHandle}, {"now: int64"}}, Kernel<OnShard<Clock>>),
     RegisterOp({"MxrecStats", {kHandle}, {"stats: int64"}}, Kernel<OnShard<GetStats>>),
 };

@@ -25,6 +25,7 @@ void Lookup(Context& context) {
   std::vector<TableSet::Query> queries;
   for (int64_t i = 0; i < count; ++i) {
     const ShardOptions& options = tables[i].options();
+    AwaitPlans(tables[i].serial());
     AboutTable(options.name, [&] {
       const Request request = RequestInput(context, inputs, forms[i]);
       const int64_t ids = request.batch.ids.size;
@@ -84,6 +85,9 @@ void Update(Context& context) {
   }
   inputs.RequireEnd();
   tables.Update(changes, context.Scalar<int64_t>(kRuns, "runs"), Greatest(context, kJobStep));
+  for (const TableSet::Change& change : changes) {
+    for (const Gradient& gradient : change.gradients) NoteRunOf(gradient.ticket);
+  }
 }
 
 void Sizes(Context& context) {

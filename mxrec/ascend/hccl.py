@@ -122,7 +122,7 @@ def _lookups_behind(rows: tf.Tensor) -> list[tf.Operation]:
     lookups, seen, ahead = [], {rows.op}, [rows.op]
     while ahead:
         op = ahead.pop()
-        if op.type in ("MxrecDeviceLookup", "MxrecDeviceRead"):
+        if op.type in ("MxrecLocateEntries", "MxrecLocateRows"):
             lookups.append(op)
         elif not scopes.is_on_host(op):
             for tensor in op.inputs:

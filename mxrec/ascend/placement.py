@@ -26,7 +26,7 @@ _EXPECTED = """
     Reshape ExpandDims Tile Pack Unpack Shape Size BroadcastGradientArgs Identity StopGradient
     ZerosLike Cast Add AddV2 AddN Sub Mul RealDiv DivNoNan Neg Square Sqrt SqrtGrad Pow
     Maximum Minimum Sum Mean Equal NotEqual Greater GreaterEqual LogicalAnd LogicalOr IsFinite
-    HcomAllReduce HcomAllToAllV
+    Cumsum OnesLike HcomAllReduce HcomAllToAllV
 """
 EXPECTED_OPS = frozenset(_EXPECTED.split())
 

@@ -78,11 +78,34 @@ class Rule:
         return [value for value in self.vectors for _ in range(dim)] + list(self.scalars)
 
 
+class Ahead(NamedTuple):
+    """The place of a batch that is planned ahead."""
+
+    stream: tf.Tensor  # int64 []: see cpp/core/table/planner.h.
+    wanted: tf.Tensor  # bool []: false for a blank, which changes nothing.
+
+
+class Limits(NamedTuple):
+    """What is known of the size of a table's plans, for a store that wants static shapes."""
+
+    ids: int | None = None
+    padded: bool = False  # Whether the rest of the step would gain from that.
+    distinct: int | None = None  # These two are the user's bounds.
+    new: int | None = None
+
+
+class Planned(NamedTuple):
+    members: tf.Tensor  # int32 [n]: each id's row of the plan's entries, which is 0 for a hole.
+    parts: tuple[tf.Tensor, ...]  # What the store needs to read the entries and to train them.
+
+
 class Store(abc.ABC):
     """The rows of one table."""
 
     # Whether the graphs that use it may have ops that a run skips, as those of `tf.cond` are.
     may_branch = True
+    # Whether its sets can plan ahead. If not, its ids are planned in their step.
+    plans_ahead = False
 
     @property
     @abc.abstractmethod
@@ -101,6 +124,18 @@ class Store(abc.ABC):
         self, rule: Rule, hyper: tf.Tensor, gradients: Sequence[tuple[Ticket, tf.Tensor]]
     ) -> tf.Operation | None:
         """One step per id, on the dense gradients of watched tensors. `hyper` is float32 `[h]`."""
+
+    def submit(self, request: Request, ahead: Ahead, limits: Limits) -> tf.Tensor:
+        """Starts to plan a training lookup beside the caller, and gives an int64 serial number."""
+        raise NotImplementedError
+
+    def collect(self, serial: tf.Tensor, limits: Limits) -> Planned:
+        """Waits for that plan."""
+        raise NotImplementedError
+
+    def read_plan(self, parts: Sequence[tf.Tensor], ids: int | None, watch: Watch) -> tf.Tensor:
+        """The `[k, dim]` entries of a plan of that many ids, as they are now. It watches those."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def note_job_step(self, step: tf.Tensor, lookups: int) -> tf.Operation | None:
@@ -216,6 +251,20 @@ class Backend(abc.ABC):
 
         Differentiable in `rows` and `weights`, with dense gradients.
         """
+
+    def beside_plans(self) -> ContextManager[Any]:
+        """A scope for stock ops on a plan's members, which need not wait for the host."""
+        return self.host()
+
+    def expand_entries(
+        self,
+        entries: tf.Tensor,
+        members: tf.Tensor,
+        splits: tf.Tensor | None = None,
+        weights: tf.Tensor | None = None,
+    ) -> tf.Tensor:
+        """`expand` for a plan, none of whose members is negative."""
+        return self.expand(entries, members, splits, weights)
 
     def group_each(self, requests: Sequence[Request], parts: int = 1) -> list[Groups]:
         """`group` for several requests, which a back end may do in one op."""

@@ -8,12 +8,13 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec.ascend import adapter
-from mxrec.backends import native_set
+from mxrec.backends import native_set, plans
 from mxrec.backends.index import IndexedShard, batch_inputs, find_groups, result_rows
-from mxrec.backends.interface import Backend, Expansion, Groups, Request, Rule, Store, Ticket, Watch
+from mxrec.backends.interface import Ahead, Backend, Expansion, Groups, Limits, Planned, Request, Rule, Store, Ticket, Watch
 from mxrec.backends.sets import StoreSet
 from mxrec.runtime import scopes
-from mxrec.runtime.native import ops, optional_input, shaped, text_input
+from mxrec.runtime.native import core, ops, optional_input, shaped, text_input
+from mxrec.specs.contents import Contents
 from mxrec.specs.table import ShardSpec
 
 for _op in ("MxrecLookup", "MxrecRead", "MxrecExport"):
@@ -31,6 +32,8 @@ def _expand_gradient(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor | 
 
 
 class NativeShard(IndexedShard):
+    plans_ahead = True
+
     def __init__(self, spec: ShardSpec) -> None:
         # A branch would pull a variable of the model's off the NPU.
         self.may_branch = not adapter.runs_model()
@@ -66,6 +69,27 @@ class NativeShard(IndexedShard):
         with scopes.host():
             sums = self._accumulate(rule.runs, tickets, values)
             return tf.group(tf.cond(sums.due > 0, step_on_mean, lambda: tf.constant(False)))
+
+    def sum_by_id(self, gradients: Sequence[tuple[Ticket, tf.Tensor]]) -> tuple[Ticket, tf.Tensor]:
+        """One gradient with a row for each id that has one. No accumulation may be under way."""
+        sums = self._accumulate(1, [t for t, _ in gradients], [g for _, g in gradients])
+        return sums.ticket, sums.mean
+
+    def submit(self, request: Request, ahead: Ahead, limits: Limits) -> tf.Tensor:
+        return plans.submit(self.handle(), request, ahead, plans.Bounds())
+
+    def collect(self, serial: tf.Tensor, limits: Limits) -> Planned:
+        plan = plans.collect(self.handle(), serial, limits.ids)
+        return Planned(plan.members, (shaped(plan.ticket, [None]), shaped(plan.clearings, [])))
+
+    def read_plan(self, parts: Sequence[tf.Tensor], ids: int | None, watch: Watch) -> tf.Tensor:
+        entries = ops.mxrec_read_plan(self.handle(), *parts)
+        return watch(shaped(entries, [None, self.spec.dim]), parts[0])
+
+    def contents(self, sess: tf.Session | None, handle: int | None = None) -> Contents:
+        handle = self.handle_in(sess, handle)
+        core.await_plans(handle)
+        return super().contents(sess, handle)
 
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
         ids, rows = ops.mxrec_export(self.handle())

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.interface import Request, Rule, Store, Ticket, Watch
+from mxrec.backends.interface import Ahead, Limits, Planned, Request, Rule, Store, Ticket, Watch
 from mxrec.specs.table import STATS
+
+
+# The parts of a plan, and the number of its ids if that is static.
+PlanParts = Tuple[Sequence[tf.Tensor], Optional[int]]
 
 
 class Change(NamedTuple):
@@ -46,6 +50,34 @@ class StoreSet:
                     update = store.note_job_step(job_step, len(gradients))
             updates.append(update)
         return updates[0] if len(updates) == 1 else tf.group(updates)
+
+    def prepare(self, requests: Sequence[Request]) -> Any:
+        """The part of planning ahead that needs no table, as a nest of tensors."""
+        return [request.ids for request in requests]
+
+    def submit(
+        self,
+        prepared: Any,
+        padding_id: int | None,
+        now: tf.Tensor | None,
+        ahead: Ahead,
+        limits: Sequence[Limits],
+    ) -> tf.Tensor:
+        """Starts the plans, and gives an int64 vector of static length for `collect`."""
+        requests = [Request(ids, True, padding_id=padding_id, now=now) for ids in prepared]
+        each = zip(self._stores, requests, limits)
+        return tf.stack([store.submit(request, ahead, own) for store, request, own in each])
+
+    def collect(self, prepared: Any, started: tf.Tensor, limits: Sequence[Limits]) -> list[Planned]:
+        each = zip(self._stores, tf.unstack(started, len(limits)), limits)
+        return [store.collect(serial, own) for store, serial, own in each]
+
+    def read_plans(
+        self, plans: Sequence[PlanParts], ordinal: tf.Tensor, watches: Sequence[Watch]
+    ) -> list[tf.Tensor]:
+        """The entries of the plans of one batch, which is number `ordinal` of its iterator."""
+        each = zip(self._stores, plans, watches)
+        return [store.read_plan(*plan, watch) for store, plan, watch in each]
 
     def sizes(self) -> tf.Tensor:
         """The rows in use in each store, as an int64 vector."""

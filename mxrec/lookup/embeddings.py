@@ -24,12 +24,17 @@ class Source(NamedTuple):
 
 def _sources(graph: tf.Graph) -> dict[int, Source]:
     """In call order, by the identity of their embeddings."""
-    return graph_dictionary(graph, "embedding sources")
+    # A function starts with its outer graph's collections.
+    return graph_dictionary(graph, f"embedding sources of {id(graph)}")
 
 
-def collecting_watch(table: InnerTable) -> Watch:
-    """The `Watch` that lists a lookup for `get_sparse_embedding`."""
-    if not compat.in_plain_graph():
+def collecting_watch(table: InnerTable, planned: bool = False) -> Watch:
+    """The `Watch` that lists a lookup for `get_sparse_embedding`.
+
+    A planned lookup may be in a function of a session's graph, which XLA can then compile.
+    """
+    in_function = not tf.executing_eagerly() and tf.get_default_graph().building_function
+    if not (compat.in_plain_graph() or (planned and in_function and table.graph is not None)):
         raise RuntimeError(
             f"{table.about}no optimizer can reach a training lookup that is eager, or inside "
             "tf.function, Dataset.map, tf.cond or a loop. Pass training=False, move the lookup "

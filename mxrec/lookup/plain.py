@@ -23,7 +23,8 @@ def embedding_lookup(
 
     Args:
       emb_table: a table from `get_embedding_table`.
-      ids: an int64 or int32 tensor of any shape. Ragged ids give a ragged result.
+      ids: an int64 or int32 tensor of any shape. Ragged ids give a ragged result. A plan from
+        `look_ahead` stands for its ids, in this and every other lookup.
       training: a training lookup counts, admits and touches its ids, and joins
         `get_sparse_embedding()`. Otherwise nothing changes, and absent ids read `default_value`.
       now: the time of this lookup, an integer scalar in Unix seconds. Default: the wall clock.
@@ -39,9 +40,11 @@ def read_each(reader: Reader, ids: Any) -> Any:
 
 
 def each_query(reader: Reader, ids: Any) -> Query:
+    reader, ids = reader.given(ids)
     if isinstance(ids, tf.RaggedTensor):
         flat = each_query(reader, ids.flat_values)
         return flat._replace(finish=lambda rows: ids.with_flat_values(flat.finish(rows)))
-    dense = tensors.ids(f"{reader.table.about}ids", ids)
-    shape = None if dense.shape.ndims == 1 else tensors.shape(dense)
-    return reader.query(lambda rows: with_axes(rows, shape, dense.shape), tensors.flat(dense))
+    with reader.beside_ids(ids):
+        dense = tensors.ids(f"{reader.table.about}ids", ids)
+        shape = None if dense.shape.ndims == 1 else tensors.shape(dense)
+        return reader.query(lambda rows: with_axes(rows, shape, dense.shape), tensors.flat(dense))

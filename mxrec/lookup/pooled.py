@@ -6,7 +6,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from mxrec.backends.plans import HOLE
 from mxrec.lookup.bags import Bags, make_bags
+from mxrec.lookup.plans import Plan
 from mxrec.lookup.reader import Query, Reader, answer, check_id, safe_sqrt
 from mxrec.runtime import checks, compat
 from mxrec.table.table import StaticEmbTable, inner_of
@@ -70,7 +72,33 @@ def safe_embedding_lookup_sparse(
     with table.scope("lookup"):
         reader = Reader(table, training, now, padding_id)
         default_id = check_id(f"{table.about}default_id", default_id)
+        if reader.training and isinstance(sp_ids, Plan) and sp_ids.parts:
+            return _read_plan_safely(reader, sp_ids, sp_weights, combiner, default_id)
         return answer([pooled_query(reader, sp_ids, sp_weights, combiner, True, default_id)])[0]
+
+
+def _read_plan_safely(
+    reader: Reader, plan: Plan, weights: Any, combiner: Any, default_id: int | None
+) -> Any:
+    """The plan has counted all its ids, and not `default_id`, which gets a lookup of its own."""
+    about = reader.table.about
+    if weights is not None and combiner != "sum":
+        raise ValueError(
+            f"{about}a plan has admitted its ids already, so a lookup cannot drop those of weight "
+            "0 or less. Drop them in the dataset, and call embedding_lookup_sparse"
+        )
+    pooled = read_pooled(reader, plan, weights, combiner)
+    if default_id is None:
+        return pooled
+    bags = make_bags(about, plan.members(), None)
+    empty = tf.equal(bags.keeping(tf.not_equal(bags.ids, HOLE)).lengths(), 0)
+    times = tf.reduce_sum(tf.cast(empty, tf.int64), keepdims=True)
+    reader.padding_id, reader.now = plan.origin.padding_id, None if plan.origin.now is None else plan.time
+
+    def fill(row: tf.Tensor) -> Any:
+        return pooled + bags.arrange(compat.where(empty[:, None], row, 0.0))
+
+    return answer([reader.query(fill, tf.constant([default_id], tf.int64), times)])[0]
 
 
 def read_pooled(reader: Reader, ids: Any, weights: Any, combiner: Any) -> Any:
@@ -84,6 +112,14 @@ def pooled_query(
     combiner: Any,
     safe: bool = False,
     default_id: int | None = None,
+) -> Query:
+    reader, ids = reader.given(ids)
+    with reader.beside_ids(ids):
+        return _pooled_query(reader, ids, weights, combiner, safe, default_id)
+
+
+def _pooled_query(
+    reader: Reader, ids: Any, weights: Any, combiner: Any, safe: bool, default_id: int | None
 ) -> Query:
     table = reader.table
     checks.choice(f"{table.about}combiner", combiner, COMBINERS)

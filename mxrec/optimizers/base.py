@@ -56,6 +56,11 @@ class SparseOptimizer(tf.train.Optimizer):
         settings = {**self._settings, "accumulation_steps": self._rule.runs}
         return {**numbers, **settings, "name": self.get_name()}
 
+    @property
+    def rule(self) -> Rule:
+        """For the rest of the package."""
+        return self._rule
+
     def _check(self, key: str, value: Any) -> Any:
         return self._ranges[key].check(f"{self.get_name()}: {key}", value, key == "learning_rate")
 
@@ -129,9 +134,10 @@ class SparseOptimizer(tf.train.Optimizer):
             (table, gradient) for table, entries in tables.items() for _, gradient in entries
         )
         step = mistakes.job_step(global_step, all(table.store.may_branch for table in tables))
-        return update_tables(self._rule, self._hyper, tables, step)
+        return update_tables(self._rule, self.numbers, tables, step)
 
-    def _hyper(self, steps: Callable[[], tf.Tensor]) -> list[Any]:
+    def numbers(self, steps: Callable[[], tf.Tensor]) -> list[Any]:
+        """For the rest of the package: the rule's hyperparameters, for `update_tables`."""
         numbers = {"learning_rate": self._check("learning_rate", self._lr), **self._numbers}
         return [
             self._ranges[key].resolve(f"{self.get_name()}: {key}", value, steps)
@@ -162,7 +168,7 @@ class SparseOptimizer(tf.train.Optimizer):
         `job_step` is an int64 scalar: how many steps the rest of the model has taken.
         """
         self.check_table(table)
-        return update_tables(self._rule, self._hyper, {table: gradients}, job_step)[0]
+        return update_tables(self._rule, self.numbers, {table: gradients}, job_step)[0]
 
     def _update_variable(self, variable: Any, gradient: tf.Tensor) -> tf.Operation | None:
         """The rule on every row of a variable, whose last axis counts as the row."""
@@ -193,7 +199,7 @@ class SparseOptimizer(tf.train.Optimizer):
             as_rows(variable.read_value()),
             [as_rows(slot.read_value()) for slot in slots],
             as_rows(gradient),
-            [_as_type(value, dtype) for value in self._hyper(lambda: steps)],
+            [_as_type(value, dtype) for value in self.numbers(lambda: steps)],
             tf.cast(steps + 1, dtype),
         )
         weights = tf.reshape(weights, shape)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.interface import Expansion, Groups, Request, Rule, Ticket, Watch
-from mxrec.backends.sets import Change, joined
+from mxrec.backends.interface import Ahead, Expansion, Groups, Limits, Planned, Request, Rule, Ticket, Watch
+from mxrec.backends.sets import Change, PlanParts, joined
 from mxrec.distributed.communicator import Received
 from mxrec.table.spanning import SpanningSet, SpanningStore
 
@@ -18,8 +18,17 @@ class _Ticket(NamedTuple):
     serial: tf.Tensor
 
 
+class _PlanTicket(NamedTuple):
+    shard: Ticket  # For the entries of the shard's own plan.
+    sizes: tf.Tensor
+    serial: tf.Tensor
+    members: tf.Tensor  # The entry of each id that was asked of this rank.
+    entries: tf.Tensor  # int32 []: their number.
+
+
 class ModelParallel(SpanningStore):
     strategy = "MP"
+    plans_ahead = True
 
     @classmethod
     def join(cls, stores: Sequence[Any]) -> SpanningSet:
@@ -35,7 +44,10 @@ class ModelParallel(SpanningStore):
 
 
 class _Set(SpanningSet):
-    """A step is three exchanges: ids to their owners, rows back, and gradients to the owners."""
+    """A step is three exchanges: ids to their owners, rows back, and gradients to the owners.
+
+    With plans, the first of them is made ahead.
+    """
 
     def lookup(self, requests: Sequence[Request], watches: Sequence[Watch]) -> list[tf.Tensor]:
         groups = self._backend.group_each(requests, self._communicator.size)
@@ -50,11 +62,67 @@ class _Set(SpanningSet):
     ) -> tf.Operation | None:
         return self._shards.update(rule, self._send_gradients(rule, changes, "dealt"), job_step)
 
-    def _train(
-        self, first: Request, groups: Sequence[Groups], watches: Sequence[Watch]
+    def prepare(self, requests: Sequence[Request]) -> list[Groups]:
+        return self._backend.group_each(requests, self._communicator.size)
+
+    def submit(
+        self,
+        prepared: Sequence[Groups],
+        padding_id: int | None,
+        now: tf.Tensor | None,
+        ahead: Ahead,
+        limits: Sequence[Limits],
+    ) -> tf.Tensor:
+        with tf.control_dependencies([ahead.wanted]):  # One exchange waits at a time.
+            requests, asked = self._ask("ids of plan", Request(prepared[0].ids, True, now=now), prepared)
+        each = zip(self._members, requests)
+        serials = [store.shard.submit(request, ahead, Limits()) for store, request in each]
+        return tf.concat([tf.stack(serials), asked.sizes], 0)
+
+    def collect(
+        self, prepared: Sequence[Groups], started: tf.Tensor, limits: Sequence[Limits]
+    ) -> list[Planned]:
+        count = len(prepared)
+        owned = self._shards.collect(None, started[:count], [Limits()] * count)
+        asked = tf.unstack(tf.reshape(started[count:], [count, self._communicator.size]))
+        return [
+            Planned(tf.maximum(each.inverse + 1, 0), (each.sizes, sizes, own.members, *own.parts))
+            for each, sizes, own in zip(prepared, asked, owned)
+        ]
+
+    def read_plans(
+        self, plans: Sequence[PlanParts], ordinal: tf.Tensor, watches: Sequence[Watch]
     ) -> list[tf.Tensor]:
+        sizes, asked, members = zip(*(parts[:3] for parts, _ in plans))
+        owned = [(parts[3:], None) for parts, _ in plans]
+        entries, tickets = self._with_tickets(lambda keep: self._shards.read_plans(owned, ordinal, keep))
+        answer = self._exchange(
+            "rows of plan",
+            dealt=list(map(self._backend.expand_entries, entries, members)),
+            sizes=joined(asked),
+            agreed=tf.reshape(ordinal, [1]),
+        )
+        results = []
+        for i, (watch, rows) in enumerate(zip(watches, answer.tensors)):
+            with self._backend.beside_rows():
+                count = tf.shape(entries[i])[0]
+            rows = watch(rows, _PlanTicket(tickets[i], sizes[i], answer.serial, members[i], count))
+            with self._backend.beside_rows():
+                results.append(tf.pad(rows, [[1, 0], [0, 0]]))
+        return results
+
+    def _for_shard(self, ticket: Any, gradient: tf.Tensor) -> tf.Tensor:
+        if not isinstance(ticket, _PlanTicket):
+            return gradient
+        with self._backend.beside_rows():
+            return tf.unsorted_segment_sum(gradient, ticket.members, ticket.entries)
+
+    def _ask(
+        self, what: str, first: Request, groups: Sequence[Groups]
+    ) -> tuple[list[Request], Received]:
+        """Sends a training lookup's ids to their owners, and gives what this rank's shards get."""
         asked = self._exchange(
-            "ids of training lookup",
+            what,
             dealt=[*(each.ids for each in groups), *(each.counts for each in groups)],
             sizes=joined([each.sizes for each in groups]),
             shared=[self._times(first), self._shards.sizes()],
@@ -63,9 +131,13 @@ class _Set(SpanningSet):
         with tf.control_dependencies(self._shards.note_sizes(sizes)):
             now = tf.identity(now)
         pairs = zip(dealt, dealt[len(groups) :])
-        rows, tickets = self._look_up_shards(
-            [Request(ids, training=True, counts=counts, now=now) for ids, counts in pairs]
-        )
+        return [Request(ids, True, counts=counts, now=now) for ids, counts in pairs], asked
+
+    def _train(
+        self, first: Request, groups: Sequence[Groups], watches: Sequence[Watch]
+    ) -> list[tf.Tensor]:
+        requests, asked = self._ask("ids of training lookup", first, groups)
+        rows, tickets = self._look_up_shards(requests)
         answer = self._answer("rows of training lookup", rows, asked)
         return [
             watch(own, _Ticket(ticket, each.sizes, answer.serial))

@@ -8,7 +8,7 @@ from typing import Any, Callable, Hashable, Iterable, Mapping, Sequence
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.interface import Request, Rule, Ticket, Watch
-from mxrec.backends.sets import Change, StoreSet
+from mxrec.backends.sets import Change, PlanParts, StoreSet
 from mxrec.table.spanning import SpanningStore
 from mxrec.table.table import InnerTable
 
@@ -22,6 +22,26 @@ def look_up_tables(
         for table in tables:
             table.trains_in_sets |= len(tables) > 1 and requests[table].training
         found = _joined(tables).lookup([requests[t] for t in tables], [watches[t] for t in tables])
+        results.update(zip(tables, found))
+    return results
+
+
+def sets_to_plan(tables: Iterable[InnerTable]) -> list[tuple[list[InnerTable], StoreSet]]:
+    """Those of the tables that can plan ahead, in the sets in which they do."""
+    able = (table for table in tables if table.spec.trainable and table.store.plans_ahead)
+    ordered = sorted(dict.fromkeys(able), key=lambda table: table.spec.name)
+    return [(members, _joined(members)) for members in _sets(ordered, lambda _: None)]
+
+
+def read_plans(
+    plans: Mapping[InnerTable, PlanParts], ordinal: tf.Tensor, watches: Mapping[InnerTable, Watch]
+) -> dict[InnerTable, tf.Tensor]:
+    """`Store.read_plan` for each table. Call it in the scope of one of them."""
+    results: dict[InnerTable, tf.Tensor] = {}
+    for tables, stores in sets_to_plan(plans):
+        for table in tables:
+            table.trains_in_sets |= len(tables) > 1
+        found = stores.read_plans([plans[t] for t in tables], ordinal, [watches[t] for t in tables])
         results.update(zip(tables, found))
     return results
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, Sequence
+from typing import Any, Callable, ClassVar, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -140,15 +140,29 @@ class SpanningSet(StoreSet):
 
     def _look_up_shards(self, requests: Sequence[Request]) -> tuple[list[tf.Tensor], list[Ticket]]:
         """A lookup in this rank's shards: the rows and, in training, their gradients' tickets."""
+        return self._with_tickets(lambda watches: self._shards.lookup(requests, watches))
+
+    def _with_tickets(
+        self, read: Callable[[Sequence[Watch]], Sequence[tf.Tensor]]
+    ) -> tuple[list[tf.Tensor], list[Ticket]]:
         tickets = []
 
         def keep(rows: tf.Tensor, ticket: Ticket) -> tf.Tensor:
             tickets.append(ticket)
             return rows
 
-        found = self._shards.lookup(requests, [keep] * len(requests))
+        found = read([keep] * len(self._members))
         with self._backend.beside_rows():  # A gradient comes back by `update`, not by the graph.
             return [tf.stop_gradient(rows) for rows in found], tickets
+
+    def deliver(self, rule: Rule, changes: Sequence[Change]) -> list[Change]:
+        """The changes to this rank's shards, for a caller that updates those itself."""
+        how = "dealt" if self._members[0].strategy == "MP" else "shared"
+        return self._send_gradients(rule, changes, how)
+
+    def _for_shard(self, ticket: Any, gradient: tf.Tensor) -> tf.Tensor:
+        """The gradient that the shard's own ticket takes, from the one that has arrived."""
+        return gradient
 
     def _send_gradients(self, rule: Rule, changes: Sequence[Change], how: str) -> list[Change]:
         """The changes to this rank's shards, after one exchange for each lookup behind them.
@@ -171,5 +185,5 @@ class SpanningSet(StoreSet):
                 **{how: gradients},
             )
             for place, ticket, gradient in zip(places, tickets, received.tensors):
-                arrived[place].append((ticket.shard, gradient))
+                arrived[place].append((ticket.shard, self._for_shard(ticket, gradient)))
         return [Change(change.hyper, own) for change, own in zip(changes, arrived)]

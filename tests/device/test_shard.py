@@ -66,14 +66,14 @@ def test_first_values_are_the_native_ones_to_the_bit(start, initializer):
     np.testing.assert_array_equal(*results)
 
 
-@pytest.mark.parametrize("host_op", ["Lookup", "PlanUpdate", "PlanUpsert"])
+@pytest.mark.parametrize("host_op", ["Entries", "Update", "Upsert"])
 def test_a_run_that_ends_after_the_hosts_part_leaks_no_old_row(device_sess, host_op):
     driver = Driver(device_sess, 1, 1, mxrec.MomentumOptimizer(1.0, 1.0), initializer=3.0)
     driver.upsert([1], [50])
     driver.step([1], [10])
     driver.remove([1])
     ops = device_sess.graph.get_operations()
-    (op,) = (op for op in ops if op.type == f"MxrecDevice{host_op}")
+    (op,) = (op for op in ops if op.type == f"MxrecLocate{host_op}")
     device_sess.run(op, {driver.ids: [2], driver.values: [[7]]})
     driver.assert_holds({2: [3]})
     driver.step([2], [1])
@@ -159,5 +159,5 @@ def test_rows_stay_on_their_device_and_only_batches_cross(start, graph):
     stats = [node for device in metadata.step_stats.dev_stats for node in device.node_stats]
     shapes = [out.tensor_description.shape for node in stats for out in node.output]
     largest = max(np.prod([axis.size for axis in shape.dim]) for shape in shapes)
-    assert count * dim <= largest <= (count + 3) * dim
+    assert count * dim <= largest <= (count + 4) * dim
     assert 0 < sum(memory.total_bytes for node in stats for memory in node.memory) < size

@@ -109,6 +109,7 @@ class Index {
   // remove it, or to clear the index, drops its pins.
   void ReservePins() { pins_.Reserve(reach()); }
   bool IsPinned(int32_t slot) const { return pins_.Holds(slot); }
+  const Pins& pins() const { return pins_; }
   void Pin(const Ticket& ticket) { ChangePins(ticket, 1); }
   void Unpin(const Ticket& ticket) { ChangePins(ticket, -1); }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 
 #include "core/base/memory.h"
@@ -10,11 +11,11 @@ namespace mxrec {
 
 class Pins {
  public:
-  void Reserve(int64_t capacity) {
-    if (counts_.bytes() == 0) counts_ = Array<int32_t>(capacity);
-  }
+  void Reserve(int64_t slots) { counts_.Grow(slots); }
 
   int64_t bytes() const { return counts_.bytes(); }
+  // How often all have been dropped. It needs no lock.
+  int64_t clearings() const { return clearings_; }
   int64_t rows() const { return rows_; }
   bool Holds(int32_t slot) const { return rows_ > 0 && counts_[slot] > 0; }
 
@@ -33,11 +34,13 @@ class Pins {
   void DropAll(int64_t slot_end) {
     if (rows_ > 0) std::fill_n(counts_.data(), slot_end, 0);
     rows_ = 0;
+    ++clearings_;
   }
 
  private:
   Array<int32_t> counts_;
   int64_t rows_ = 0;
+  std::atomic<int64_t> clearings_{0};
 };
 
 }  // namespace mxrec

@@ -18,6 +18,7 @@ struct Ticket {
     int64_t epoch;          // The index's at the end of the lookup.
     int64_t ids;            // The size of the batch.
     int64_t gradient_rows;  // The grouping's sources point into a gradient of this many rows.
+    int64_t plan = 0;       // Its serial number with the shard's planner, if it was made ahead.
   };
 
   Header* header;

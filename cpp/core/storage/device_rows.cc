@@ -2,18 +2,20 @@
 
 #include <vector>
 
+#include "core/base/cpu.h"
 #include "core/base/threads.h"
 
 namespace mxrec {
 namespace {
 
 constexpr int32_t kZerosPlace = 0, kDefaultPlace = 1;
+constexpr int64_t kStampFloats = 2;
 constexpr int64_t kPositionsPerTask = 4096;
 
 }  // namespace
 
 int64_t DeviceRows::bytes() const {
-  const int64_t floats = (int64_t{spare_row()} + 1) * (options_.dim + layout().width());
+  const int64_t floats = (int64_t{spare_row()} + 1) * (options_.dim + layout().width() + kStampFloats);
   return marks_.bytes() + floats * sizeof(float);
 }
 
@@ -50,8 +52,15 @@ void DeviceRows::Locate(const Index& index, Span<const int32_t> slots,
     int64_t next = kFixedExtras + starts[i / kPositionsPerTask];
     for (; i < end; ++i) {
       const int32_t slot = slots[i];
-      out.slots[i] = slot < 0 || is_unwritten(slot) ? neutral_row() : slot;
-      out.places[i] = slot == kAbsent ? kDefaultPlace : kZerosPlace;
+      if (out.versions == nullptr) {
+        out.slots[i] = slot < 0 || is_unwritten(slot) ? neutral_row() : RowOf(slot);
+        out.places[i] = slot == kAbsent ? kDefaultPlace : kZerosPlace;
+      } else {
+        if (i + 16 < end && slots[i + 16] >= 0) Prefetch(&index.rows()[slots[i + 16]]);
+        out.slots[i] = slot < 0 ? neutral_row() : RowOf(slot);
+        out.places[i] = slot == kHole ? kZerosPlace : kDefaultPlace;
+        out.versions[i] = slot < 0 ? 1 : VersionOf(index, slot);  // The neutral row's stamp is 0.
+      }
       if (!is_unwritten(slot)) continue;
       options_.first_values.Write(index.rows()[slot].id, marks_[slot] - kUnwritten, dim,
                                   out.extras + next * dim);

@@ -3,8 +3,12 @@
 // It turns slots into row numbers for stock gathers and scatters, which run later, in an order that
 // the host does not control, or not at all if the run fails. So starting a row never writes to the
 // device. A new id's row stays on the host, as the recipe for its first values, until an update or
-// upsert has written it and says so. Whatever a slot held before is never read, however lookups
-// interleave.
+// upsert has written it and the host has heard so.
+//
+// The host may hear late, or never. So each row has a *version*, which rises whenever the row
+// changes hands, and whatever writes a row stamps it with that on the device. A reader takes the
+// device's row only if the stamp is the version that it was given: see stamps.py in
+// mxrec/backends/device. What a slot holds for another id is never read, however steps interleave.
 //
 // The device's matrices have two rows after the last slot. `neutral_row` is read in place of what
 // is not there: it holds zeros, or a new row's optimizer state. `spare_row` takes the writes of
@@ -20,13 +24,16 @@
 
 namespace mxrec {
 
-// Row i is device[slots[i]] + extras[places[i]], of which one term is zeros.
+// Row i is device[slots[i]] if that is stamped with versions[i], and otherwise extras[places[i]].
+// The graphs of earlier releases have no versions, and add the two, of which one is then zeros.
 struct Located {
   int32_t* slots;
   int32_t* places;
   float* extras;  // Zeros, default_value, and then first values.
+  float* versions = nullptr;
 };
 inline constexpr int64_t kFixedExtras = 2;
+inline constexpr int32_t kVersions = 1 << 23;
 
 // Gives room for `rows` rows, `unwritten` of which need first values.
 using AllocateLocated = std::function<Located(int64_t rows, int64_t unwritten)>;
@@ -44,16 +51,22 @@ class DeviceRows final : public RowStore {
   int32_t neutral_row() const { return static_cast<int32_t>(options_.capacity); }
   int32_t spare_row() const { return neutral_row() + 1; }
 
+  int32_t RowOf(int32_t slot) const { return slot; }
+  // From 1 to kVersions, and then from 1 again.
+  float VersionOf(const Index& index, int32_t slot) const {
+    return index.rows()[slot].generation % kVersions + 1;
+  }
+
   void Locate(const Index& index, Span<const int32_t> slots, const AllocateLocated& allocate) const;
 
-  // What the device has of a slot.
+  // What the device is known to have of a slot.
   bool HasValues(int32_t slot) const { return marks_[slot] < kUnwritten; }
   bool HasAll(int32_t slot) const { return marks_[slot] == kWritten; }
   void NoteValues(int32_t slot) { marks_[slot] = std::min(marks_[slot], kStateless); }
   void NoteAll(int32_t slot) { marks_[slot] = kWritten; }
 
   // The row from which a slot's state is read.
-  int32_t StateRow(int32_t slot) const { return slot >= 0 && HasAll(slot) ? slot : neutral_row(); }
+  int32_t StateRow(int32_t slot) const { return slot >= 0 && HasAll(slot) ? RowOf(slot) : neutral_row(); }
 
  private:
   // A slot's mark says what the device has of it. From kUnwritten up it has nothing, and the rest

@@ -6,6 +6,7 @@
 
 #include "core/base/error.h"
 #include "core/base/threads.h"
+#include "core/table/entries.h"
 
 namespace mxrec {
 namespace {
@@ -38,6 +39,48 @@ std::vector<int32_t> KeepDistinct(std::vector<int32_t>& slots, bool may_repeat) 
 
 DeviceShard::DeviceShard(ShardOptions options)
     : Shard(std::move(options), KindOf<DeviceRows>()), rows_(store<DeviceRows>()) {}
+
+void DeviceShard::PlanEntries(const Batch& batch, const Moment& moment, int32_t* members,
+                              const AllocateEntries& allocate_ticket,
+                              const AllocateLocated& allocate) {
+  const Buffer<int32_t> memory(Ticket::Ints(batch.ids.size));
+  Plan plan(*this, batch, memory.data());
+  std::unique_lock<FairLock> guard(lock_);
+  ResolveLocked(plan, moment);
+  Entries entries(plan);
+  const auto [size, ticket] = allocate_ticket(entries.used());
+  rows_.Locate(index_, {SlotsOf(entries.Write(members, size, ticket)).data(), size}, allocate);
+  guard.unlock();
+  WarnAfterLookup(moment, plan.turnover());
+}
+
+void DeviceShard::LocateEntries(const Ticket& entries, const AllocateLocated& allocate) {
+  const std::shared_lock<FairLock> guard(lock_);
+  rows_.Locate(index_, {SlotsOf(entries).data(), entries.header->ids}, allocate);
+}
+
+void DeviceShard::ConfirmSteps(const Steps& steps) {
+  std::unique_lock<FairLock> guard(lock_);
+  const std::string old_rule = UseLayout(steps.layout);
+  for (const Ticket& ticket : steps.tickets) {
+    ParallelFor(ticket.grouping.parts, ticket.header->ids, [&](int64_t part) {
+      const Buffer<int32_t> buffer(ticket.grouping.sizes[part]);
+      index_.Redeem(ticket, part, buffer.data());
+      const Span<const int32_t> slots(buffer.data(), ticket.grouping.sizes[part]);
+      if (!index_.IsCurrent(ticket)) index_.NoteChanges(slots);
+      if (steps.nonfinite > 0) return;  // Some were not written, so new ids travel once more.
+      for (const int32_t slot : slots) {
+        if (slot != kAbsent) rows_.NoteAll(slot);
+      }
+    });
+  }
+  // A plan that ran twice, or very late, has changed rows that nobody can name now.
+  if (static_cast<int64_t>(steps.tickets.size()) < steps.count) ForgetBase();
+  for (int64_t step = 0; step < steps.count; ++step) CountStep(step == 0 ? steps.nonfinite : 0);
+  guard.unlock();
+  WarnOfNewRule(old_rule, steps.layout.rule);
+  WarnAfterUpdate(steps.nonfinite);
+}
 
 void DeviceShard::PlanLookup(const Batch& batch, const Moment& moment, int32_t* ticket,
                              const AllocateLocated& allocate) {
@@ -94,7 +137,7 @@ UpdatePlan DeviceShard::PlanUpdate(const StateLayout& layout, Span<const float> 
                      {},
                      index_.counters().step + 1};
   for (int64_t i = 0; i < live; ++i) {
-    plan.targets[i] = slots[i];
+    plan.targets[i] = rows_.RowOf(slots[i]);
     plan.state_slots[i] = rows_.StateRow(slots[i]);
     if (!rows_.HasAll(slots[i])) plan.pending.push_back(WriteOf(i, slots[i]));
   }
@@ -149,14 +192,14 @@ void DeviceShard::ConfirmUpdate(Span<const PendingWrite> pending, Span<const int
   std::unique_lock<FairLock> guard(lock_);
   for (const PendingWrite& write : pending) {
     Require(write.place >= 0 && write.place < written.size, "a pending write is not this update's");
-    if (written[write.place] == write.slot && Honours(write)) rows_.NoteAll(write.slot);
+    if (Honours(write) && written[write.place] == rows_.RowOf(write.slot)) rows_.NoteAll(write.slot);
   }
   CountStep(nonfinite);
   guard.unlock();
   WarnAfterUpdate(nonfinite);
 }
 
-std::vector<PendingWrite> DeviceShard::PlanUpsert(Span<const int64_t> ids, int32_t* targets) {
+std::vector<PendingWrite> DeviceShard::PlanUpsert(Span<const int64_t> ids, int32_t* targets, float* versions) {
   const Batch batch = {ids};
   batch.Check();
   Distinct distinct(batch, 1);
@@ -169,11 +212,11 @@ std::vector<PendingWrite> DeviceShard::PlanUpsert(Span<const int64_t> ids, int32
   const std::lock_guard<FairLock> guard(lock_);
   rows_.Start(index_.Claim(ids, targets));
   for (int64_t i = 0; i < ids.size; ++i) {
-    if (--remaining[groups[i]] > 0) {
-      targets[i] = rows_.spare_row();
-    } else if (!rows_.HasValues(targets[i])) {
-      pending.push_back(WriteOf(i, targets[i]));
-    }
+    const int32_t slot = targets[i];
+    const bool is_last = --remaining[groups[i]] == 0;
+    if (is_last && !rows_.HasValues(slot)) pending.push_back(WriteOf(i, slot));
+    if (versions != nullptr) versions[i] = rows_.VersionOf(index_, slot);
+    targets[i] = is_last ? rows_.RowOf(slot) : rows_.spare_row();
   }
   return pending;
 }

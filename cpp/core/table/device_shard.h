@@ -28,10 +28,28 @@ struct UpdatePlan {
   int64_t step;  // From 1.
 };
 
+// Steps that the device has taken by itself, on plans.
+struct Steps {
+  StateLayout layout;
+  int64_t count;
+  int64_t nonfinite;
+  std::vector<Ticket> tickets;  // Of those whose plans are still known.
+};
+
+// Gives the number of entries that are to hold `used`, and room for their ticket.
+using AllocateEntries = std::function<std::pair<int64_t, int32_t*>(int64_t used)>;
+
 class DeviceShard : public Shard {
  public:
   explicit DeviceShard(ShardOptions options);
 
+  // A training lookup. It locates the batch's entries, and gives each position's in `members`.
+  void PlanEntries(const Batch& batch, const Moment& moment, int32_t* members,
+                   const AllocateEntries& allocate_ticket, const AllocateLocated& allocate);
+  void LocateEntries(const Ticket& entries, const AllocateLocated& allocate);
+  void ConfirmSteps(const Steps& steps);
+
+  // The training lookup of earlier releases' graphs, which locates each position.
   void PlanLookup(const Batch& batch, const Moment& moment, int32_t* ticket,
                   const AllocateLocated& allocate);
   void PlanRead(const Batch& batch, const AllocateLocated& allocate);
@@ -49,7 +67,8 @@ class DeviceShard : public Shard {
                      Span<const int32_t> written);
 
   // Of repeated ids, all but the last get the spare row.
-  std::vector<PendingWrite> PlanUpsert(Span<const int64_t> ids, int32_t* targets);
+  std::vector<PendingWrite> PlanUpsert(Span<const int64_t> ids, int32_t* targets,
+ float* versions = nullptr);
   void ConfirmUpsert(Span<const PendingWrite> pending, Origin origin);
 
  private:

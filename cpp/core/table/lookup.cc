@@ -1,4 +1,5 @@
 // A shard's first two stages, Plan and Read.
+#include <algorithm>
 #include <mutex>
 #include <shared_mutex>
 #include <utility>
@@ -97,6 +98,30 @@ void Shard::Read(Plan& plan, const Bags& bags, float* out) {
   ReadLocked(plan, bags, out);
   guard.unlock();
   plan.PointAt(bags);
+}
+
+Buffer<int32_t> Shard::SlotsOf(const Ticket& entries) const {
+  const Grouping& grouping = entries.grouping;
+  const int64_t size = entries.header->gradient_rows;
+  Buffer<int32_t> slots(size);
+  std::fill_n(slots.data(), size, kHole);
+  ParallelFor(grouping.parts, size, [&](int64_t part) {
+    const Buffer<int32_t> own(grouping.sizes[part]);
+    index_.Redeem(entries, part, own.data());
+    for (int64_t i = grouping.starts[part]; i < grouping.starts[part + 1]; ++i) {
+      slots[grouping.sources[i]] = own[grouping.members[i]];
+    }
+  });
+  return slots;
+}
+
+void Shard::Read(const Ticket& entries, float* out) {
+  const std::shared_lock<FairLock> guard(lock_);
+  const Buffer<int32_t> slots = SlotsOf(entries);
+  store<HostRows>().Read(
+      Bags(entries.header->gradient_rows),
+      [&](int64_t begin, int64_t end, int32_t* at) { std::copy(&slots[begin], &slots[end], at); },
+      out);
 }
 
 void Shard::Lookup(const Batch& batch, const Bags& bags, const Moment& moment, float* out,

@@ -33,9 +33,12 @@ class Plan {
 
   // Lets go of its rows, if it has pinned them.
   void Unpin();
+  // Leaves that to whoever calls Shard::Unpin, with a ticket of the same slots.
+  void LeavePinned() { pinned_ = false; }
 
  private:
   friend class Shard;
+  friend class Entries;
 
   // From then on the ticket takes the gradient of these bags.
   void PointAt(const Bags& bags);

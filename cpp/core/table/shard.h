@@ -76,6 +76,16 @@ class Shard {
   // Read. `out` has bags.results() rows. An id that has lost its row since reads default_value.
   void Read(Plan& plan, const Bags& bags, float* out);
 
+  // The same for a ticket of entries (entries.h), into a row for each.
+  void Read(const Ticket& entries, float* out);
+  void Unpin(const Ticket& ticket);
+  // Views a ticket of this shard's, or throws.
+  Ticket ReadTicket(Span<const int32_t> memory) const {
+    return Ticket::Read(memory, serial_, index_.reach());
+  }
+  // How often it has been cleared or restored. It takes no lock.
+  int64_t clearings() const { return index_.pins().clearings(); }
+
   // A training lookup: both of those at one moment. `ticket` has Ticket::Ints(ids) numbers.
   void Lookup(const Batch& batch, const Bags& bags, const Moment& moment, float* out,
               int32_t* ticket);
@@ -149,6 +159,10 @@ class Shard {
   std::string UseLayout(const StateLayout& layout);
   void CountStep(int64_t nonfinite);
   void NoteUpsert(Origin origin);
+  // Makes the next save a whole one.
+  void ForgetBase() { lineage_ = {"", lineage_.marks + 1}; }
+  // The slot of each entry of a ticket, or kAbsent or kHole.
+  Buffer<int32_t> SlotsOf(const Ticket& entries) const;
 
   // These must be called without it.
   void WarnAfterLookup(const Moment& moment, const Turnover& turnover);
@@ -171,7 +185,6 @@ class Shard {
 
   void Advance(Plan& plan, Plan::Stage from, Plan::Stage to) const;
   void ReadLocked(Plan& plan, const Bags& bags, float* out);
-  void Unpin(const Ticket& ticket);
   std::string BaseLocked();
   bool HasBeenUsed() const;
   void WarnOfSuspectTime(std::optional<int64_t> time);

@@ -197,10 +197,13 @@ void Restore::PutRows(Span<const int32_t> slots, const float* values, const floa
   hold_.store<HostRows>().Put(slots, values, state);
 }
 
-void Restore::NoteRowsWritten(Span<const int32_t> slots) {
+void Restore::NoteRowsWritten(Span<const int32_t> slots, float* versions) {
   CheckSlots(slots);
   DeviceRows& rows = hold_.store<DeviceRows>();
-  for (const int32_t slot : slots) rows.NoteAll(slot);
+  for (const int32_t slot : slots) {
+    rows.NoteAll(slot);
+    *versions++ = rows.VersionOf(hold_.index(), slot);
+  }
 }
 
 void Restore::PutWaiting(int64_t size, const ColumnsIn& in) {

@@ -113,7 +113,7 @@ class Restore : public HeldShard {
   std::vector<int32_t> PutRecords(int64_t size, const ColumnsIn& in);
   void PutRows(Span<const int32_t> slots, const float* values, const float* state);
   // For rows on a device, once the graph has written them.
-  void NoteRowsWritten(Span<const int32_t> slots);
+  void NoteRowsWritten(Span<const int32_t> slots, float* versions);
   void PutWaiting(int64_t size, const ColumnsIn& in);
 
   // Keeps what was put, as the base of that name unless counts were forgotten for want of room.

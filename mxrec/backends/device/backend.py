@@ -7,14 +7,23 @@ from typing import Any, ContextManager, Sequence
 import tensorflow.compat.v1 as tf
 
 from mxrec.ascend import adapter
-from mxrec.backends.device import pooling
+from mxrec.backends.device import pooling, updating
 from mxrec.backends.device.matrix import Site
 from mxrec.backends.device.shard import DeviceShard
 from mxrec.backends.index import find_groups
-from mxrec.backends.interface import Backend, Groups, Request, Store
-from mxrec.backends.sets import StoreSet
+from mxrec.backends.interface import Backend, Groups, Request, Rule, Store
+from mxrec.backends.sets import Change, StoreSet
 from mxrec.runtime import scopes
 from mxrec.specs.table import ShardSpec
+
+
+class _Set(StoreSet):
+    def update(
+        self, rule: Rule, changes: Sequence[Change], job_step: tf.Tensor | None
+    ) -> tf.Operation | None:
+        shards: Sequence[Any] = self._stores
+        done = [updating.update(s, rule, *change, job_step) for s, change in zip(shards, changes)]
+        return done[0] if len(done) == 1 else tf.group(done)
 
 
 class DeviceBackend(Backend):
@@ -27,7 +36,7 @@ class DeviceBackend(Backend):
         return DeviceShard(spec, self._site)
 
     def join(self, shards: Sequence[Any]) -> StoreSet:
-        return StoreSet(shards)
+        return _Set(shards)
 
     def host(self) -> ContextManager[None]:
         return scopes.host()
@@ -35,11 +44,32 @@ class DeviceBackend(Backend):
     def beside_rows(self) -> ContextManager[None]:
         return self._site.scope()
 
+    def beside_plans(self) -> ContextManager[None]:
+        return scopes.beside_rows(None)  # A GPU lacks some ops on integers.
+
+    def expand_entries(
+        self,
+        entries: tf.Tensor,
+        members: tf.Tensor,
+        splits: tf.Tensor | None = None,
+        weights: tf.Tensor | None = None,
+    ) -> tf.Tensor:
+        with self.beside_plans():
+            bags = None if splits is None else pooling.stock_bags_of(members, splits)
+        with self._site.scope():
+            result = pooling.take(entries, members)
+            if weights is not None:
+                result *= tf.expand_dims(weights, 1)
+            if splits is None:
+                return result
+            return tf.unsorted_segment_sum(result, bags, pooling.length(splits) - 1)
+
     def group(self, request: Request, shards: int = 1) -> Groups:
         size = request.ids.shape.num_elements()
         with scopes.host():
             groups = find_groups(request, shards)
-            if size is None or shards > 1:  # Between ranks, padding would multiply the traffic.
+            # Between ranks, padding would multiply the traffic.
+            if size is None or shards > 1 or not self._site.on_ascend:
                 return groups
             ids, counts = (
                 tf.reshape(tf.pad(vector, [[0, size - tf.size(vector)]]), [size])

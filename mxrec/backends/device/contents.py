@@ -11,6 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.backends.aside import SetAside, copied
 from mxrec.backends.device.matrix import Matrices, Matrix, split_state
+from mxrec.backends.device.stamps import rule_code
 from mxrec.backends.index_contents import IndexContents, IndexRestore, IndexSnapshot
 from mxrec.runtime import scopes
 from mxrec.runtime.native import core
@@ -35,11 +36,11 @@ class Mover:
     def __init__(self, spec: ShardSpec, matrices: Matrices) -> None:
         self.spec = spec
         self.matrices = matrices
-        self._piece = min(spec.capacity, _FLOATS_PER_RUN // spec.dim)
+        self._piece = min(spec.capacity, _FLOATS_PER_RUN // max(spec.dim, 2))
         self.ports = {}
         with scopes.host():
             self._slots = tf.placeholder(tf.int32, [self._piece], name="moved_slots")
-            for matrix in [matrices.rows, *matrices.state]:
+            for matrix in [matrices.rows, matrices.stamps, *matrices.state]:
                 values = tf.placeholder(tf.float32, [self._piece, matrix.width], name="moved_rows")
                 write = matrix.scatter(self._slots, values)
                 self.ports[matrix] = Port(matrix.gather(self._slots), values, write)
@@ -79,18 +80,21 @@ class DeviceSnapshot(IndexSnapshot):
         return SetAside(self, copied(self.rows))  # The host hears of a device's writes too late.
 
     def _with_rows(self, chunk: Chunk) -> Chunk:
-        slots, places, extras, state_slots = core.device_locate(self._held, chunk.pop("slots"))
+        slots, places, extras, versions = core.device_locate(self._held, chunk.pop("slots"))
         rows, first_state = self._mover.matrices.rows, self.progress.first_state
         values = chunk["values"] = np.empty((len(slots), rows.width), np.float32)
         self._mover.read(self._sess, rows, slots, values)
-        unwritten = slots == rows.neutral_row
+        stamps = np.empty((len(slots), 2), np.float32)
+        self._mover.read(self._sess, self._mover.matrices.stamps, slots, stamps)
+        unwritten = stamps[:, 0] != versions
         values[unwritten] = extras[places[unwritten]]
 
         state = chunk["state"] = np.empty((len(slots), len(first_state)), np.float32)
         matrices = self._mover.matrices.holding(len(first_state)) or []
         for matrix, columns in zip(matrices, split_state(state, matrices)):
-            self._mover.read(self._sess, matrix, state_slots, columns)
-        state[state_slots == rows.neutral_row] = first_state
+            self._mover.read(self._sess, matrix, slots, columns)
+        code = rule_code(self.progress.rule, len(first_state))
+        state[unwritten | (stamps[:, 1] != code)] = first_state
         return chunk
 
 
@@ -99,6 +103,9 @@ class DeviceRestore(IndexRestore):
         super().__init__(held)
         self._sess, self._mover = sess, mover
         self._state = mover.matrices.holding(len(progress.first_state)) or []
+        self._code = rule_code(progress.rule, len(progress.first_state))
+        clock = np.array([[progress.counters.get("step", 0), self._code]], np.float32)
+        mover.write(sess, mover.matrices.stamps, np.int32([mover.matrices.clock_row]), clock)
 
     def put_rows(self, chunk: Chunk) -> None:
         slots = self._held.put_rows(chunk)
@@ -106,7 +113,9 @@ class DeviceRestore(IndexRestore):
         blocks = [chunk["values"], *split_state(chunk["state"], self._state)]
         for matrix, rows in zip(matrices, blocks):
             self._mover.write(self._sess, matrix, slots, rows)
-        core.device_mark_written(self._held, slots)
+        versions = core.device_mark_written(self._held, slots)
+        stamps = np.stack([versions, np.full_like(versions, self._code)], 1)
+        self._mover.write(self._sess, self._mover.matrices.stamps, slots, stamps)
 
 
 class DeviceContents(IndexContents):

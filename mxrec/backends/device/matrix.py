@@ -39,16 +39,16 @@ class Site:
 
 
 class Matrix:
-    """`[capacity + 2, width]` floats: see cpp/core/device_shard.h for the last two rows.
+    """`[capacity + 2, width]` floats: see cpp/core/storage/device_rows.h for the last two rows.
 
     It is a bare handle, in no collection of TensorFlow's, so savers and initializers leave it alone
     and nothing reads it whole. Every op takes the handle straight from `VarHandleOp`.
     """
 
-    def __init__(self, spec: ShardSpec, name: str, width: int, site: Site) -> None:
+    def __init__(self, spec: ShardSpec, name: str, width: int, site: Site, more: int = 0) -> None:
         self.width = width
         self.neutral_row, self.spare_row = spec.capacity, spec.capacity + 1
-        self._shape = [spec.capacity + 2, width]
+        self._shape = [spec.capacity + 2 + more, width]
         self._what = f'{spec.about}its variable "{name}" of shape {self._shape}'
         self._site = site
         with site.scope(), tf.name_scope(name) as scope:
@@ -102,14 +102,18 @@ class Matrix:
 
 
 class Matrices:
-    """A shard's rows, and the matrices that any rule's state may need.
+    """A shard's rows, their stamps, and the matrices that any rule's state may need.
 
     They are all declared with the table, so that a checkpoint can bring state into a graph that has
     no optimizer yet. Those that nothing allocates take no memory.
     """
 
     def __init__(self, spec: ShardSpec, site: Site) -> None:
+        self.site = site
         self.rows = Matrix(spec, "rows", spec.dim, site)
+        # See stamps.py. One more row holds the number of steps, and the rule that took them.
+        self.stamps = Matrix(spec, "stamps", 2, site, more=1)
+        self.clock_row = self.stamps.spare_row + 1
         vectors = range(core.most_state_vectors())
         self._vectors = [Matrix(spec, f"state_{n}", spec.dim, site) for n in vectors]
         self._scalar = Matrix(spec, "state_scalar", 1, site)

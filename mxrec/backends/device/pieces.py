@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from typing import Callable, List, Sequence, Tuple
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
+from mxrec.backends.device import pooling
 from mxrec.backends.device.matrix import Site
 
 _PIECE_FLOATS = 2**19
@@ -20,17 +22,17 @@ Outcome = Tuple[tf.Tensor, List[tf.Operation]]
 
 
 def run(
-    work: Callable[[Sequence[tf.Tensor]], Outcome], columns: Sequence[tf.Tensor], site: Site
+    work: Callable[[Sequence[tf.Tensor]], Outcome], columns: Sequence[tf.Tensor], most_rows: int | None, site: Site
 ) -> Outcome:
     """Does `work(columns)`, whose rows must be independent. The first column is a matrix."""
-    count, width = columns[0].shape.as_list()
-    if count is None or not site.in_host_memory or count * width <= _PIECE_FLOATS:
+    floats = (most_rows or 0) * columns[0].shape.as_list()[1]
+    if floats <= _PIECE_FLOATS or not site.in_host_memory or pooling.is_compiled():
         return work(columns)
-    size = max(_PIECE_FLOATS // width, -(-count // _MOST_PIECES))
-    sizes = [min(size, count - start) for start in range(0, count, size)]
+    rows, count = pooling.length(columns[0]), min(-(-floats // _PIECE_FLOATS), _MOST_PIECES)
+    sizes = (rows + np.arange(count, dtype=np.int32)) // count
     results = []
     done: list[tf.Operation] = []
-    for piece in zip(*(tf.split(column, sizes) for column in columns)):
+    for piece in zip(*(tf.split(column, sizes, num=count) for column in columns)):
         with tf.control_dependencies(done):
             result, done = work(piece)
         results.append(result)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.device.matrix import Site
-from mxrec.runtime import scopes
+from mxrec.runtime import compat, scopes
 from mxrec.runtime.native import ops, shaped
 
 
@@ -15,6 +16,22 @@ def length(tensor: tf.Tensor) -> Any:
     """Of the first axis: an integer where it is static, and otherwise an int32 tensor."""
     static = tensor.shape.as_list()[0]
     return tf.shape(tensor)[0] if static is None else static
+
+
+def is_compiled() -> bool:
+    """Whether new ops are for XLA, in a function with `jit_compile=True` or in a `jit_scope`."""
+    if tf.get_default_graph().building_function:
+        return hasattr(tf.compat.v2, "__internal__") and compat.in_xla()
+    return tf.constant(0).op.node_def.attr["_XlaCompile"].b
+
+
+def stock_bags_of(ids: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    """`bags_of` in stock ops, for splits that are known to be sound."""
+    known = tf.get_static_value(splits)
+    if known is not None:
+        return tf.constant(np.repeat(np.arange(len(known) - 1), np.diff(known)), tf.int32)
+    ends = tf.cast(splits[1:], tf.int32)
+    return tf.cumsum(tf.unsorted_segment_sum(tf.ones_like(ends), ends, length(ids) + 1))[:-1]
 
 
 def bags_of(ids: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,35 @@
+// Entries: a resolved batch as a matrix with one row for each of its distinct slots.
+//
+//   entry    0       1                  2 ... used - 1       used ... size - 1
+//   reads    zeros   default_value      a slot's row         zeros
+//   for      holes   ids with no row    the ids with rows    padding, to a size that holds still
+//
+// A step reads that matrix once, expands it to the batch, and trains it on its own gradient.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/table/plan.h"
+
+namespace mxrec {
+
+inline constexpr int32_t kHoleEntry = 0, kAbsentEntry = 1, kFixedEntries = 2;
+
+class Entries {
+ public:
+  // The plan must be resolved, and must outlive this.
+  explicit Entries(Plan& plan);
+
+  int64_t used() const { return firsts_.back(); }
+
+  // Writes the entry of each position of the batch, and a ticket for a gradient of `size` entries
+  // into Ticket::Ints(size) numbers. The plan no longer gives slots after that.
+  Ticket Write(int32_t* members, int64_t size, int32_t* ticket);
+
+ private:
+  Plan& plan_;
+  std::vector<int32_t> firsts_;  // The first entry of each part.
+};
+
+}  // namespace mxrec

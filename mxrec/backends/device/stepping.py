@@ -1,0 +1,83 @@
+"""Apply, on the device: one step of a rule on distinct rows, in stock ops."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import NamedTuple, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from mxrec.backends.device import pieces, stamps
+from mxrec.backends.device.matrix import Matrices, Matrix
+from mxrec.backends.interface import Rule
+from mxrec.runtime import compat
+
+
+class Stepped(NamedTuple):
+    """A row whose step was not finite has the spare row in `written`, and its own in `targets`."""
+
+    targets: tf.Tensor
+    written: tf.Tensor
+    done: tf.Operation
+
+
+def state_of(matrices: Matrices, rule: Rule) -> list[Matrix]:
+    state = matrices.holding(len(rule.first_state(matrices.rows.width)))
+    assert state is not None, f"{rule.name} has more state than a device shard declares"
+    return state
+
+
+def take_step(
+    matrices: Matrices,
+    rule: Rule,
+    hyper: tf.Tensor,
+    located: stamps.Located,
+    sums: tf.Tensor,
+    most_rows: int | None,
+    due: tf.Tensor | None = None,
+) -> Stepped:
+    """Call it beside the rows. `due` is 0 for a run that only accumulates, and so has no rows."""
+    state = state_of(matrices, rule)
+    code = stamps.rule_code(rule.name, sum(matrix.width for matrix in state))
+    steps, counted_for = tf.unstack(tf.reshape(matrices.stamps.gather([matrices.clock_row]), [2]))
+    steps = compat.where(tf.equal(counted_for, code), steps, 0.0)
+    numbers = tf.unstack(hyper)
+
+    def train(piece: Sequence[tf.Tensor]) -> pieces.Outcome:
+        sums, sources, places, targets, state_sources = piece
+        rows = stamps.gather(matrices, sources, places, located.extras)
+        old = []
+        for matrix, first in zip(state, rule.vectors + rule.scalars):
+            block = matrix.gather(state_sources)
+            if first:  # The neutral row holds zeros.
+                is_new = tf.cast(tf.equal(state_sources, matrix.neutral_row), tf.float32)
+                block += tf.expand_dims(is_new * first, 1)
+            old.append(block)
+        rows, new = rule.apply(rows, old, sums, numbers, steps + 1)
+        written = compat.where(_are_finite([rows, *new]), targets, matrices.rows.spare_row)
+        blocks = zip([matrices.rows, *state], [rows, *new])
+        return written, [matrix.scatter(written, block) for matrix, block in blocks]
+
+    found = stamps.find(matrices, located)
+    state_sources = compat.where(
+        tf.equal(found.codes, code), found.sources, matrices.rows.neutral_row
+    )
+    columns = [sums, found.sources, found.places, found.targets, state_sources]
+    written, writes = pieces.run(train, columns, most_rows, matrices.site)
+
+    clock = tf.stack([steps + (1.0 if due is None else tf.cast(due, tf.float32)), code])
+    marks = tf.stack([located.versions, tf.zeros_like(located.versions) + code], 1)
+    with tf.control_dependencies(writes):
+        done = matrices.stamps.scatter(
+            tf.concat([written, [matrices.clock_row]], 0),
+            tf.concat([marks, tf.expand_dims(clock, 0)], 0),
+        )
+    return Stepped(found.targets, written, done)
+
+
+def _are_finite(blocks: Sequence[tf.Tensor]) -> tf.Tensor:
+    """For each row, whether it is finite in all of `blocks`."""
+    joined = functools.reduce(operator.add, blocks)
+    # Unlike the sum of a row, that of these zeros cannot overflow.
+    return tf.is_finite(tf.reduce_sum(joined - joined, axis=1))

@@ -1,0 +1,177 @@
+"""From the gradients of a device shard's lookups to one step on their distinct rows.
+
+Gradients of one plan need no host op. Otherwise the host first merges the lookups' rows, which
+it can do while the model runs, and is told afterwards what was written.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from mxrec.backends.device import pooling, stamps, stepping
+from mxrec.backends.interface import Rule, Ticket
+from mxrec.backends.sets import joined
+from mxrec.runtime import scopes, tensors
+from mxrec.runtime.native import ops, shaped, text_input
+
+if TYPE_CHECKING:
+    from mxrec.backends.device.shard import DeviceShard
+
+
+class Looked(NamedTuple):
+    """The ticket of a lookup that the host has made in the step."""
+
+    index: tf.Tensor  # The C++ ticket, for a gradient of its entries.
+    entries: int | tf.Tensor  # Their number.
+    members: tf.Tensor | None  # Each id's entry. With None, the result is the entries.
+    bags: tf.Tensor | None  # Each id's bag, if the result is pooled.
+    result: tf.Tensor
+
+
+class Foreseen(NamedTuple):
+    """The ticket of a plan, whose result is its entries."""
+
+    serial: tf.Tensor
+    located: stamps.Located
+    ids: int | None  # How many the plan has, if that is static.
+    result: tf.Tensor
+
+
+def update(
+    shard: DeviceShard,
+    rule: Rule,
+    hyper: tf.Tensor,
+    gradients: Sequence[tuple[Ticket, tf.Tensor]],
+    job_step: tf.Tensor | None,
+) -> tf.Operation:
+    """`Store.update`, and then `Store.note_job_step`."""
+    first = gradients[0][0]
+    if rule.runs == 1 and all(
+        isinstance(ticket, Foreseen) and ticket.serial is first[0] for ticket, _ in gradients
+    ):
+        return _on_device(shard, rule, hyper, gradients, job_step)
+    done = _with_host(shard, rule, hyper, gradients)
+    if job_step is None:
+        return done
+    with tf.control_dependencies([done]):
+        return shard.note_job_step(job_step, len(gradients))
+
+
+def _on_device(
+    shard: DeviceShard,
+    rule: Rule,
+    hyper: tf.Tensor,
+    gradients: Sequence[tuple[Foreseen, tf.Tensor]],
+    job_step: tf.Tensor | None,
+) -> tf.Operation:
+    plan = gradients[0][0]
+    allocated = shard.allocations(stepping.state_of(shard.matrices, rule), at_init=True)
+    with shard.site.scope():
+        shape = [pooling.length(plan.result), shard.spec.dim]
+        sums = tf.add_n([tf.reshape(gradient, shape) for _, gradient in gradients])
+        # The lookups must have read their rows, even if no gradient depends on them.
+        with tf.control_dependencies([sums, *(each.result for each, _ in gradients), *allocated]):
+            step = stepping.take_step(shard.matrices, rule, hyper, plan.located, sums, plan.ids)
+        nonfinite = tf.reduce_sum(tf.cast(tf.not_equal(step.written, step.targets), tf.int64))
+        with tf.control_dependencies([step.done]):
+            return shard.ledger.record(plan.serial, nonfinite, job_step, rule, shard.spec.dim)
+
+
+def _with_host(
+    shard: DeviceShard,
+    rule: Rule,
+    hyper: tf.Tensor,
+    gradients: Sequence[tuple[Ticket, tf.Tensor]],
+) -> tf.Operation:
+    spec, site = shard.spec, shard.site
+    looked = [_as_looked(shard, ticket) for ticket, _ in gradients]
+    values = [_per_id(shard, each, pair[1]) for each, pair in zip(looked, gradients)]
+    ids = _total([each.shape.as_list()[0] for each in values])
+    ready = [*values, *(each.result for each in looked)]
+    due = None
+    if rule.runs > 1:
+        with tf.control_dependencies(ready):
+            mean, due = _accumulated(shard, rule.runs, looked, values)
+        looked, values, ids = [mean], [mean.result], _total([mean.entries])
+    entries = _total([each.entries for each in looked]) if site.on_ascend else None
+    count = None if entries is None else min(entries, spec.capacity) + 1
+
+    allocated = shard.allocations(stepping.state_of(shard.matrices, rule), at_init=False)
+    first_state = np.array(rule.first_state(spec.dim), np.float32)
+    with scopes.host(), tf.control_dependencies(allocated):
+        handle = shard.handle()
+        plan = ops.mxrec_locate_update(
+            handle,
+            text_input(rule.name),
+            first_state,
+            hyper,
+            int(count is not None),
+            [each.index for each in looked],
+        )
+        located = stamps.Located.of(plan, count, count, spec.dim)
+        merged = shaped(plan.members, [entries])
+    with site.scope():
+        places, start = [], 0
+        for each, gradient in zip(looked, values):
+            own = tf.range(pooling.length(gradient)) if each.members is None else each.members
+            places.append(tf.gather(merged, own + start if places else own))
+            if len(places) < len(looked):
+                start += each.entries
+        sums = tf.unsorted_segment_sum(
+            joined(values), joined(places), pooling.length(located.slots)
+        )
+        # The lookups must have read their rows, even if no gradient depends on them.
+        with tf.control_dependencies([sums, *ready]):
+            step = stepping.take_step(shard.matrices, rule, hyper, located, sums, ids, due)
+    with scopes.host(), tf.control_dependencies([step.done]):
+        targets, written = step.targets, step.written
+        if due is not None:
+            end = tf.cast(due, tf.int32) * tf.size(targets)
+            targets, written = targets[:end], written[:end]
+        return ops.mxrec_device_confirm_update(handle, plan.receipts, targets, written)
+
+
+def _total(sizes: Sequence[Any]) -> int | None:
+    """Their sum, if all are static."""
+    return sum(sizes) if all(isinstance(size, int) for size in sizes) else None
+
+
+def _as_looked(shard: DeviceShard, ticket: Looked | Foreseen) -> Looked:
+    if isinstance(ticket, Looked):
+        return ticket
+    index = shaped(ops.mxrec_plan_ticket(shard.handle(), ticket.serial), [None])
+    return Looked(index, pooling.length(ticket.located.slots), None, None, ticket.result)
+
+
+def _per_id(shard: DeviceShard, looked: Looked, gradient: tf.Tensor) -> tf.Tensor:
+    wanted = looked.result.shape
+    with shard.site.scope():
+        if not (wanted.is_fully_defined() and gradient.shape.is_fully_defined()):
+            shapes = tensors.shape(looked.result), tensors.shape(gradient)
+            with scopes.host():
+                message = f"{shard.spec.about}a gradient must have the shape of its embedding"
+                fits = tf.Assert(tensors.same_shape(*shapes), [message, *shapes])
+            with tf.control_dependencies([fits]):
+                gradient = shaped(tf.identity(gradient), wanted)
+        return gradient if looked.bags is None else tf.gather(gradient, looked.bags)
+
+
+def _accumulated(
+    shard: DeviceShard, runs: int, looked: Sequence[Looked], values: Sequence[tf.Tensor]
+) -> tuple[Looked, tf.Tensor]:
+    """Adds the gradients up on the host. Until they are due, the update gets only holes."""
+    size = _total([each.entries for each in looked]) if shard.site.on_ascend else None
+    size = None if size is None else min(runs * size, shard.spec.capacity)
+    with shard.site.scope():
+        sums = [
+            gradient
+            if each.members is None
+            else tf.unsorted_segment_sum(gradient, each.members, each.entries)
+            for each, gradient in zip(looked, values)
+        ]
+    with scopes.host():
+        mean = shard.accumulate(runs, [each.index for each in looked], sums, size)
+        return Looked(mean.ticket, pooling.length(mean.mean), None, None, mean.mean), mean.due

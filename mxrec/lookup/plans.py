@@ -1,0 +1,177 @@
+"""The value that `look_ahead` puts in place of a batch's ids.
+
+To pass through datasets, functions and Keras models it must be a composite tensor, for which
+TensorFlow 1.15 and 2.6 have no public base. Those private names are used here alone.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from typing import Any, Hashable, NoReturn, Sequence
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.framework.composite_tensor import CompositeTensor
+
+from mxrec.table.table import InnerTable
+
+try:  # Keras leaves alone what `tf.is_tensor` accepts.
+    _TENSOR_LIKE = importlib.import_module("tensorflow.python.types.internal").NativeObject
+except ImportError:
+    _TENSOR_LIKE = object
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What is known of a plan before anything runs."""
+
+    call: int  # Tells the calls of `look_ahead` apart.
+    key: Hashable
+    table: InnerTable
+    padding_id: int | None
+    now: Hashable | None
+    size: int | None  # The ids that are planned with it, if their number is static.
+
+
+class Plan(CompositeTensor, _TENSOR_LIKE):  # type: ignore[misc,valid-type]
+    """One entry of a batch, with the host's work on it done. Lookups take it in place of ids.
+
+    Attributes:
+      ids: the ids, as they were in the dataset.
+      ordinal: int64 `[]`, the number of the batch in its iterator.
+      time: int64 `[]`, its `now` if it has one.
+      parts: the entry of each id and then what the table's store needs, or nothing if the table
+        is looked up in the step.
+    """
+
+    def __init__(
+        self,
+        origin: Origin,
+        ids: Any,
+        ordinal: tf.Tensor,
+        time: tf.Tensor,
+        parts: Sequence[tf.Tensor],
+    ) -> None:
+        self.origin = origin
+        self.ids, self.ordinal, self.time, self.parts = ids, ordinal, time, tuple(parts)
+
+    def __repr__(self) -> str:
+        return f'<plan of {self.origin.key!r} for the table "{self.origin.table.spec.name}">'
+
+    @property
+    def shape(self) -> tf.TensorShape:
+        return self.ids.shape
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self.ids.dtype
+
+    def members(self) -> Any:
+        """The entry of each id, in the form of the ids."""
+        ids, members = self.ids, self.parts[0]
+        if isinstance(ids, tf.SparseTensor):
+            return _keeping_shape(tf.SparseTensor(ids.indices, members, ids.dense_shape), ids.shape)
+        return ids.with_flat_values(members) if isinstance(ids, tf.RaggedTensor) else members
+
+    def source(self) -> tf.Operation | None:
+        """The op that took its batch from an iterator, where the graph shows that."""
+        op = getattr(self.ordinal, "op", None)
+        return op if op is not None and op.type.startswith("IteratorGetNext") else None
+
+    @property
+    def _type_spec(self) -> PlanSpec:
+        rest = (self.ordinal, self.time, *self.parts)
+        return PlanSpec(self.origin, _spec_of(self.ids), tuple(map(_spec_of, rest)))
+
+
+class PlanSpec(tf.TypeSpec):
+    def __init__(self, origin: Origin, ids: Any, rest: Sequence[tf.TensorSpec]) -> None:
+        self._origin, self._ids, self._rest = origin, ids, tuple(rest)
+
+    @property
+    def value_type(self) -> type:
+        return Plan
+
+    @property
+    def shape(self) -> tf.TensorShape:
+        return self._ids._shape
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self._ids._dtype
+
+    def _serialize(self) -> tuple[Any, ...]:
+        return self._origin, self._ids, self._rest
+
+    @property
+    def _component_specs(self) -> tuple[tf.TensorSpec, ...]:
+        return (*components(self._ids), *self._rest)
+
+    def _to_components(self, plan: Plan) -> tuple[tf.Tensor, ...]:
+        return (*components(plan.ids), plan.ordinal, plan.time, *plan.parts)
+
+    def _from_components(self, tensors: Sequence[tf.Tensor]) -> Plan:
+        cut = len(tensors) - len(self._rest)
+        ordinal, time, *parts = tensors[cut:]
+        return Plan(self._origin, assemble(self._ids, tensors[:cut]), ordinal, time, parts)
+
+    def _batch(self, *_: Any) -> NoReturn:
+        raise ValueError("plans cannot be batched or unbatched; call look_ahead last")
+
+    _unbatch = _batch
+
+    def _to_legacy_output_types(self) -> tf.DType:
+        return self.dtype
+
+    def _to_legacy_output_shapes(self) -> tf.TensorShape:
+        return self.shape
+
+    def _to_legacy_output_classes(self) -> PlanSpec:
+        return self
+
+
+def components(structure: Any) -> list[Any]:
+    """The dense tensors in a nest of any tensors, or the specs of those in a nest of specs."""
+    flat = tf.nest.flatten(structure, expand_composites=True)
+    return [each for each in flat if each is not None]
+
+
+def assemble(specs: Any, tensors: Sequence[tf.Tensor]) -> Any:
+    """The nest of those specs, from its `components`."""
+    values = tf.nest.pack_sequence_as(specs, list(tensors), expand_composites=True)
+    leaves = [
+        _keeping_shape(value, spec._shape) if isinstance(value, tf.SparseTensor) else value
+        for spec, value in zip(tf.nest.flatten(specs), tf.nest.flatten(values))
+    ]
+    return tf.nest.pack_sequence_as(specs, leaves)
+
+
+def _keeping_shape(sparse: tf.SparseTensor, shape: tf.TensorShape) -> tf.SparseTensor:
+    """A sparse tensor has a static shape only as far as its `dense_shape` is made of constants."""
+    if not shape.ndims or sparse.shape.as_list() == shape.as_list():
+        return sparse
+    known = zip(shape.as_list(), tf.unstack(sparse.dense_shape, shape.ndims))
+    sizes = [found if size is None else tf.constant(size, tf.int64) for size, found in known]
+    return tf.SparseTensor(sparse.indices, sparse.values, tf.stack(sizes))
+
+
+def _spec_of(value: Any) -> Any:
+    if isinstance(value, tf.Tensor):
+        return tf.TensorSpec(value.shape, value.dtype)
+    return value._type_spec
+
+
+def _refuse_conversion(plan: Plan, *_: Any, **__: Any) -> NoReturn:
+    raise TypeError(
+        f"{plan} is no tensor: give it to a lookup as it is, and take its .ids for anything else"
+    )
+
+
+tf.register_tensor_conversion_function(Plan, _refuse_conversion)
+
+if hasattr(tf.experimental, "dispatch_for_api"):  # Keras 3 asks its first input for the batch size.
+    _shape = importlib.import_module("tensorflow.compat.v2").shape
+
+    @tf.experimental.dispatch_for_api(_shape, {"input": Plan})
+    def _shape_of_plan(input: Any, out_type: Any = None, name: Any = None) -> Any:
+        return _shape(input.ids, out_type or tf.int32, name)
