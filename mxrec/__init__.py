@@ -40,6 +40,7 @@ __all__ = [
     "init",
     "latest_step",
     "look_ahead",
+    "read_changes",
     "read_table",
     "safe_embedding_lookup_sparse",
     "session_config",
@@ -52,6 +53,7 @@ __all__ = [
 _HOMES = {
     "EmbDistributionStrategy": "mxrec.specs.table",
     "latest_step": "mxrec.checkpoint",
+    "read_changes": "mxrec.checkpoint",
     "read_table": "mxrec.checkpoint",
 }
 _PACKAGES = ("checkpoint", "distributed", "estimator", "keras", "serving")
@@ -63,7 +65,7 @@ if TYPE_CHECKING:
     from mxrec import keras as keras
     from mxrec import serving as serving
     from mxrec._api import *  # noqa: F403
-    from mxrec.checkpoint import latest_step, read_table
+    from mxrec.checkpoint import latest_step, read_changes, read_table
     from mxrec.specs.table import EmbDistributionStrategy
 else:
 

@@ -13,13 +13,14 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 import mxrec
-from mxrec.ascend import adapter, environment, placement
+from mxrec.ascend import adapter, environment, placement, session
 from mxrec.ascend.hccl import HcclCommunicator
 from mxrec.distributed import world
 from mxrec.runtime import native, scopes, state
 from mxrec.table.table import StaticEmbTable, inner_of
 
 _STEPS, _BATCH, _BAG, _DIM, _IDS = 6, 32, 4, 8, 300
+_LOOP = 3
 _TOLERANCE = 1e-3
 _ENVIRONMENT = (
     "ASCEND_OPP_PATH",
@@ -89,8 +90,12 @@ def _examine(runtime: state.Runtime) -> bool:
     other = "native" if runtime.backend == "device" else "device"
     with _alone_on(other):
         expected, _ = _train(runtime.size, slice(None), reload=False)
+        expected["look-ahead"] = expected["device loop"] = _train_ahead(runtime.size, slice(None))
     own = slice(runtime.rank * _BATCH, (runtime.rank + 1) * _BATCH)
     results, graph = _train(runtime.size, own, reload=True)
+    results["look-ahead"] = _train_ahead(runtime.size, own)
+    if adapter.in_use() and runtime.size == 1:
+        results["device loop"] = _train_ahead(runtime.size, own, _LOOP)
 
     checks = []
     for name, values in results.items():
@@ -130,10 +135,14 @@ def _alone_on(backend: str) -> Iterator[None]:
         state.install(runtime)
 
 
+def _batches(ranks: int, own: slice) -> np.ndarray:
+    random = np.random.RandomState(0)
+    return (random.zipf(1.3, (_STEPS, ranks * _BATCH, _BAG)) % _IDS * 7919 - 2**40)[:, own]
+
+
 def _train(ranks: int, own: slice, reload: bool) -> tuple[dict[str, np.ndarray], tf.Graph]:
     """Trains two tables and a dense weight on a slice of each batch, which `ranks` ranks share."""
-    random = np.random.RandomState(0)
-    batches = (random.zipf(1.3, (_STEPS, ranks * _BATCH, _BAG)) % _IDS * 7919 - 2**40)[:, own]
+    batches = _batches(ranks, own)
     with tf.Graph().as_default() as graph, scopes.full_precision():
         first = tf.random_uniform_initializer(-1.0, 1.0)
         plain, pooled = (
@@ -172,6 +181,33 @@ def _train(ranks: int, own: slice, reload: bool) -> tuple[dict[str, np.ndarray],
             results["save and load"] = sess.run(evaluated, {ids: batches[0]})
             results["dense weights"] = sess.run(weights)
     return results, graph
+
+
+def _train_ahead(ranks: int, own: slice, loop: int = 1) -> np.ndarray:
+    """The rows of the last batch after training on plans, with `loop` steps in each run."""
+    batches = _batches(ranks, own)
+    with tf.Graph().as_default(), scopes.full_precision():
+        first = tf.random_uniform_initializer(-1.0, 1.0)
+        table = mxrec.get_embedding_table("mxrec-doctor-ahead", _DIM, _IDS * ranks, first)
+        data = tf.data.Dataset.from_tensor_slices({"ids": batches})
+        iterator = tf.data.make_initializable_iterator(mxrec.look_ahead(data, {"ids": table}))
+        rows = mxrec.embedding_lookup(table, iterator.get_next()["ids"])
+        step = mxrec.AdagradOptimizer(0.1).minimize(tf.reduce_sum(tf.square(rows - 3.0)))
+        evaluated = mxrec.embedding_lookup(table, batches[-1], training=False)
+
+        config = tf.ConfigProto()
+        if loop > 1:
+            for name, (value, _) in session.FOR_LOOPS.items():
+                session.options_of(config)[name].b = value
+            session.options_of(config)["iterations_per_loop"].i = loop
+        with tf.Session(config=mxrec.session_config(config)) as sess:
+            sess.run(mxrec.get_init_hashtable_op())
+            sess.run(iterator.initializer)
+            if loop > 1:
+                step = adapter.module("estimator.npu.util").set_iteration_per_loop(sess, step, loop)
+            for _ in range(_STEPS // loop):
+                sess.run(step)
+            return sess.run(evaluated)
 
 
 def _save_and_load(sess: tf.Session, table: StaticEmbTable) -> None:

@@ -15,7 +15,14 @@ from tests.checkpoint.jobs import model_after
 from tests.checkpoint.test_format import FORMAT_1
 from tests.environment import ROOT, newest_only
 
-NEED_NONE = {"EmbDistributionStrategy", "__version__", "latest_step", "read_table", "version"}
+NEED_NONE = {
+    "EmbDistributionStrategy",
+    "__version__",
+    "latest_step",
+    "read_changes",
+    "read_table",
+    "version",
+}
 
 
 def python(*arguments, status=0, **environment):

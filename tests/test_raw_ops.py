@@ -23,9 +23,25 @@ NOT_ON_A_TABLE = {
     "device_reserve",
     "device_bags",
     "watch",
+    "keep_stream",
+    "raise_flag",
 }
-TABLE_OPS = [name for name in OPS if name not in NOT_ON_A_TABLE and not name.startswith("expand")]
-LISTS = ("tickets", "gradients", "tensors")
+MANY = [name for name in OPS if "_many" in name]
+TABLE_OPS = [
+    name
+    for name in OPS
+    if name not in NOT_ON_A_TABLE and not name.startswith("expand") and name not in MANY
+]
+LISTS = ("tickets", "gradients", "tensors", "handles", "requests")
+EXPANDING_LISTS = ("rows", "inverses", "splits")
+# Ops that do what others do, and give the versions of rows as well.
+VERSIONED = {
+    "locate_entries": "device_lookup",
+    "locate_rows": "device_read",
+    "locate_all": "device_export",
+    "locate_update": "device_plan_update",
+    "locate_upsert": "device_plan_upsert",
+}
 REFUSALS = (
     tf.errors.InvalidArgumentError,
     tf.errors.FailedPreconditionError,
@@ -85,7 +101,10 @@ class Rig:
         if name not in self._built:
             with self.sess.graph.as_default():
                 fed = {key: tf.placeholder(value.dtype) for key, value in inputs.items()}
-                arguments = {key: [value] if key in LISTS else value for key, value in fed.items()}
+                lists = LISTS + (EXPANDING_LISTS if name.startswith("expand_many") else ())
+                arguments = {key: [value] if key in lists else value for key, value in fed.items()}
+                if name == "distinct_many":
+                    arguments["N"] = 1
                 outputs = getattr(ops, "mxrec_" + name)(**arguments)
                 # A fetched handle could keep its table alive.
                 self._built[name] = fed, outputs.op if name.endswith("create") else outputs
@@ -100,7 +119,19 @@ class Rig:
     def valid(self, name):
         rule = {"rule": text("sgd"), "first_state": np.float32([]), "hyper": np.float32([0.5])}
         padded = {"padded": np.int64(1)}
-        if name == "update":
+        if name in MANY:
+            return self.valid_for_many(name)
+        if name in VERSIONED:
+            return self.valid(VERSIONED[name])
+        if name in ("collect_plan", "plan_ticket"):
+            inputs = {"serial": self.call("submit_plan")}
+        elif name == "read_plan":
+            plan = self.call("collect_plan")
+            inputs = {"ticket": plan.ticket, "clearings": plan.clearings}
+        elif name == "settle":
+            self.call("submit_plan", handle=self.device)
+            return {"handle": self.device, "ledger": np.zeros(292, np.int64)}
+        elif name == "update":
             inputs = dict(rule, tickets=self.call("lookup").ticket, gradients=GRADIENT)
         elif name == "accumulate":
             inputs = {"runs": np.int64(2), "least_ids": np.int64(0)}
@@ -120,6 +151,16 @@ class Rig:
                 "upsert": {"ids": IDS, "rows": np.ones((4, DIM), np.float32)},
                 "upsert_weights": {"ids": IDS, "rows": np.ones((4, DIM), np.float32)},
                 "read_flag": {"flag": np.int64(-1)},
+                "raise_flag": {"flag": np.int64(2**50)},
+                "keep_stream": {"stream": np.int64(5)},
+                "submit_plan": dict(
+                    BATCH,
+                    **MOMENT,
+                    stream=np.int64(-5),
+                    wanted=np.int64(1),
+                    bounds=np.int64([-1, -1]),
+                    ledger=NONE,
+                ),
                 "common_time": {"times": IDS},
                 "note_job_step": {"step": np.int64(0), "lookups": np.int64(1)},
                 "note_sizes": {"sizes": np.int64([3, 4])},
@@ -138,6 +179,26 @@ class Rig:
         if name in TABLE_OPS:
             return {"handle": self.device if name.startswith("device") else self.native, **inputs}
         return inputs
+
+    def valid_for_many(self, name):
+        """The call of an op on several tables, for a list of one."""
+        request = {"forms": np.zeros((1, 4), np.int64), "requests": IDS}
+        expansion = {"rows": EXPANSION["rows"], "inverses": EXPANSION["inverse"], "splits": SPLITS}
+        handles = {"handles": self.native}
+        if name == "update_many":
+            update = self.valid("update")
+            numbers = {"forms": np.int64([[1, 0]]), "runs": np.int64(1), "job_step": NONE}
+            kept = {key: update[key] for key in ("rule", "hyper", "tickets", "gradients")}
+            return dict(kept, first_states=update["first_state"], **numbers, **handles)
+        return {
+            "lookup_many": dict(request, **MOMENT, **handles),
+            "read_many": dict(request, **handles),
+            "sizes_many": handles,
+            "note_sizes_many": dict(handles, sizes=np.int64([3, 4])),
+            "distinct_many": dict(request, owners=np.int64(2)),
+            "expand_many": expansion,
+            "expand_many_gradient": dict(expansion, gradients=GRADIENT),
+        }[name]
 
     def assert_tables_are_whole(self):
         for handle in (self.native, self.device):

@@ -65,9 +65,9 @@ void FindBags(Context& context) {
 
 void Lookup(Context& context, DeviceShard& shard) {
   const Batch batch = BatchInput(context, 1);
-  shard.PlanLookup(batch, MomentInput(context, 5),
-                   context.Output<int32_t>(3, {Ticket::Ints(batch.ids.size)}),
-                   LocatedOutputs(context, shard, context.Scalar<int64_t>(4, "padded"), kNoVersions));
+  shard.PlanLookup(
+      batch, MomentInput(context, 5), context.Output<int32_t>(3, {Ticket::Ints(batch.ids.size)}),
+      LocatedOutputs(context, shard, context.Scalar<int64_t>(4, "padded"), kNoVersions));
 }
 
 void LookUpEntries(Context& context, DeviceShard& shard) {
@@ -128,7 +128,9 @@ void ConfirmUpdate(Context& context, DeviceShard& shard) {
 template <int kVersionsAt>
 void PlanUpsert(Context& context, DeviceShard& shard) {
   const Span<const int64_t> ids = context.Input<int64_t>(1);
-  PendingOutput(context, 1, shard.PlanUpsert(ids, context.Output<int32_t>(0, {ids.size}), VersionsOutput(context, kVersionsAt, ids.size)));
+  PendingOutput(context, 1,
+                shard.PlanUpsert(ids, context.Output<int32_t>(0, {ids.size}),
+                                 VersionsOutput(context, kVersionsAt, ids.size)));
 }
 
 template <Origin kOrigin>

@@ -2,6 +2,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "core/table/device_shard.h"
 #include "core/table/planner.h"
 #include "ops/collective.h"
 #include "ops/handles.h"
@@ -28,19 +29,24 @@ void KeepStream(Context& context) {
                                                 close, nullptr)));
 }
 
-void Settle(Context& context, int index, Planner& planner) {
+Ledger LedgerInput(Context& context, int index, const Shard& shard) {
+  Require(dynamic_cast<const DeviceShard*>(&shard), "only rows on a device have a ledger");
   const Span<const int64_t> numbers = context.Input<int64_t>(index);
   Ledger ledger;
   Require(numbers.size * sizeof(int64_t) == sizeof(ledger), "a ledger cannot have ", numbers.size,
           " numbers");
   std::memcpy(&ledger, numbers.data, sizeof(ledger));
-  planner.Settle(ledger);
+  const auto is_count = [](int64_t number) { return number >= 0 && number < int64_t{1} << 56; };
+  Require(is_count(ledger.runs) && is_count(ledger.nonfinite),
+          "the ledger's counts are not counts");
+  return ledger;
 }
 
 // Passes the handle on, once the shard knows of every step in the ledger.
 void SettleAndAwait(Context& context, Shard& shard) {
+  const Ledger ledger = LedgerInput(context, 1, shard);
   if (const std::shared_ptr<Planner> planner = Planner::Find(shard.serial())) {
-    Settle(context, 1, *planner);
+    planner->Settle(ledger);
     planner->Await();
   }
   *context.Output<int64_t>(0, {}) = shard.serial();
@@ -56,7 +62,9 @@ void Submit(Context& context, Shard& shard) {
   const auto is_bound = [](int64_t size) { return size >= kLearned && size < kMostBatchIds / 2; };
   Require(bounds.size == 2 && is_bound(bounds[0]) && is_bound(bounds[1]), "it needs two bounds");
   const std::shared_ptr<Planner> planner = Planner::Of(FindShard(shard.serial()));
-  if (!context.Input<int64_t>(kLedger).empty()) Settle(context, kLedger, *planner);
+  if (!context.Input<int64_t>(kLedger).empty()) {
+    planner->Settle(LedgerInput(context, kLedger, shard));
+  }
   Moment moment = MomentInput(context, kNow);
   moment.run = 0;
   *serial = planner->Submit(
@@ -76,9 +84,9 @@ template <class T>
 void SharedOutput(Context& context, int index, const Shared<T>& array, const Shape& shape) {
   if (array.size == 0) return void(context.Output<T>(index, shape));
   const auto drop = [](void*, size_t, void* owner) { delete static_cast<Shared<T>*>(owner); };
-  context.SetOutput(
-      index, Tensor(Tf().TF_NewTensor(kDataType<T>, shape.data(), shape.size(), array.data(),
-                                      array.size * sizeof(T), drop, new Shared<T>(array))));
+  context.SetOutput(index,
+                    Tensor(Tf().TF_NewTensor(kDataType<T>, shape.data(), shape.size(), array.data(),
+                                             array.size * sizeof(T), drop, new Shared<T>(array))));
 }
 
 template <class T>
@@ -118,12 +126,12 @@ void ReadPlan(Context& context, Shard& shard) {
 
 [[maybe_unused]] const bool kRegistered[] = {
     RegisterOp({"MxrecKeepStream", {"stream: int64"}, {"kept: int64"}}, Kernel<KeepStream>),
-    RegisterOp({"MxrecSubmitPlan",
-                {kHandle, "ids: int64", "counts: int64", "padding_id: int64", "now: int64",
-                 "wall_clock: int64", "stream: int64", "wanted: int64", "bounds: int64",
-                 "ledger: int64"},
-                {"serial: int64"}},
-               Kernel<Collective<BesidePlanner<Submit>>>),
+    RegisterOp(
+        {"MxrecSubmitPlan",
+         {kHandle, "ids: int64", "counts: int64", "padding_id: int64", "now: int64",
+          "wall_clock: int64", "stream: int64", "wanted: int64", "bounds: int64", "ledger: int64"},
+         {"serial: int64"}},
+        Kernel<Collective<BesidePlanner<Submit>>>),
     RegisterOp({"MxrecCollectPlan",
                 {kHandle, "serial: int64"},
                 {"members: int32", "ticket: int32", "clearings: int64", "rows: int32",

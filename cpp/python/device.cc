@@ -19,7 +19,8 @@ py::tuple Locate(const Snapshot& snapshot, const Slots& wanted) {
   py::array_t<float> extras, versions(wanted.size());
   const auto allocate = [&](int64_t, int64_t unwritten) {
     extras = py::array_t<float>({kFixedExtras + unwritten, snapshot.options().dim});
-    return Located{slots.mutable_data(), places.mutable_data(), extras.mutable_data(), versions.mutable_data()};
+    return Located{slots.mutable_data(), places.mutable_data(), extras.mutable_data(),
+                   versions.mutable_data()};
   };
   snapshot.LocateRows({wanted.data(), wanted.size()}, allocate, state_rows.mutable_data());
   return py::make_tuple(slots, places, extras, versions);

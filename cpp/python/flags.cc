@@ -16,7 +16,9 @@ void ReadFlag(Context& context) {
   *context.Output<int64_t>(0, {1}) = Raised()->count(flag);
 }
 
-void RaiseFlag(Context& context) { Raised()->insert(context.Scalar<int64_t>(0, "a flag's number")); }
+void RaiseFlag(Context& context) {
+  Raised()->insert(context.Scalar<int64_t>(0, "a flag's number"));
+}
 
 void Bind(pybind11::module_& module) {
   module.def("raise_flag", [](int64_t flag) { Raised()->insert(flag); });

@@ -26,7 +26,7 @@ _EXPECTED = """
     Reshape ExpandDims Tile Pack Unpack Shape Size BroadcastGradientArgs Identity StopGradient
     ZerosLike Cast Add AddV2 AddN Sub Mul RealDiv DivNoNan Neg Square Sqrt SqrtGrad Pow
     Maximum Minimum Sum Mean Equal NotEqual Greater GreaterEqual LogicalAnd LogicalOr IsFinite
-    Cumsum OnesLike HcomAllReduce HcomAllToAllV
+    Cumsum OnesLike AssignAddVariableOp HcomAllReduce HcomAllToAllV
 """
 EXPECTED_OPS = frozenset(_EXPECTED.split())
 
@@ -74,18 +74,33 @@ def find_breaches(graph: tf.Graph) -> list[Breach]:
     return [Breach(kind, op) for op in graph.get_operations() for kind in judge.kinds(op)]
 
 
+def constants_of(graph: tf.Graph) -> set[tf.Operation]:
+    """TensorFlow folds arithmetic on static shapes away before the adapter sees the graph."""
+    constants: set[tf.Operation] = set()
+    for op in graph.get_operations():
+        if op.type in ("Shape", "Size", "Rank"):
+            is_constant = op.inputs[0].shape.is_fully_defined()
+        else:
+            is_constant = op.type == "Const" or (
+                {tensor.op in constants for tensor in op.inputs} == {True}
+                and not (op.op_def.is_stateful or _is_ours(op))
+                and all(tensor.dtype in (tf.int32, tf.int64, tf.bool) for tensor in op.outputs)
+            )
+        if is_constant:
+            constants.add(op)
+    return constants
+
+
 class _Judge:
     def __init__(self, graph: tf.Graph) -> None:
         self._supported = supported_ops()
         self._rows = {handle.op for handle in graph.get_collection(ROW_VARIABLES)}
-        # TensorFlow folds arithmetic on static shapes away before the adapter sees the graph.
-        self._constants: set[tf.Operation] = set()
-        for op in graph.get_operations():
-            if self._is_constant(op):
-                self._constants.add(op)
+        self._constants = constants_of(graph)
 
     def kinds(self, op: tf.Operation) -> Iterator[Kind]:
         if op.type in ("Placeholder", "NoOp") or op in self._constants:
+            return
+        if "Dataset" in op.type or "Iterator" in op.type:  # The adapter knows them as the host's.
             return
         tensors = [*op.inputs, *op.outputs]
         values = [tensor for tensor in tensors if tensor.dtype != tf.resource]
@@ -107,15 +122,6 @@ class _Judge:
             yield Kind.UNSUPPORTED
         elif not all(map(self._is_static, values)):
             yield Kind.DYNAMIC_SHAPE
-
-    def _is_constant(self, op: tf.Operation) -> bool:
-        if op.type in ("Shape", "Size", "Rank"):
-            return op.inputs[0].shape.is_fully_defined()
-        return op.type == "Const" or (
-            {tensor.op in self._constants for tensor in op.inputs} == {True}
-            and not (op.op_def.is_stateful or _is_ours(op))
-            and all(tensor.dtype in (tf.int32, tf.int64, tf.bool) for tensor in op.outputs)
-        )
 
     def _is_static(self, tensor: tf.Tensor) -> bool:
         op = tensor.op

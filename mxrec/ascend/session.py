@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.ascend import adapter, environment, npu_options
+from mxrec.ascend import adapter, environment, loops, npu_options
 
 _LOG = logging.getLogger("mxrec")
 _OPTIMIZER = "NpuOptimizer"
@@ -24,6 +24,12 @@ _REQUIRED = {
         "each step needs the host. One run is now one step: count steps and runs alike",
     ),
     "enable_data_pre_proc": (False, "ids would travel to the NPU, and back to the index"),
+}
+# The same, for a graph whose steps the NPU can take by itself.
+FOR_LOOPS = {
+    "use_off_line": _REQUIRED["use_off_line"],
+    "mix_compile_mode": (False, "the adapter has no loops in mixed mode"),
+    "enable_data_pre_proc": (True, "the NPU takes the batches of a loop from a queue"),
 }
 _SHAPE_PROFILES = ("input_shape", "dynamic_dims", "dynamic_node_type")
 
@@ -68,7 +74,7 @@ def amend_config(config: tf.ConfigProto, ranks: int) -> None:
         if name not in options:
             plain = value.encode() if isinstance(value, str) else value
             setattr(options[name], npu_options.FIELDS[name], plain)
-    for name, (value, reason) in _REQUIRED.items():
+    for name, (value, reason) in _required(options, ranks).items():
         field = "b" if isinstance(value, bool) else "i"
         given = getattr(options[name], field) if name in options else value
         if given != value:
@@ -79,6 +85,18 @@ def amend_config(config: tf.ConfigProto, ranks: int) -> None:
     # How many ids a rank owns changes with each batch.
     if ranks > 1 and adapter.in_use() and "compile_dynamic_mode" not in options:
         options["compile_dynamic_mode"].b = True
+
+
+def _required(options: Any, ranks: int) -> dict[str, tuple[Any, str]]:
+    if "iterations_per_loop" not in options or options["iterations_per_loop"].i <= 1:
+        return _REQUIRED
+    if ranks > 1 or not adapter.in_use():
+        return _REQUIRED
+    obstacle = loops.find_obstacle(tf.get_default_graph())
+    if obstacle is None:
+        return FOR_LOOPS
+    reason = _REQUIRED["iterations_per_loop"][1].replace("the host.", f"the host: {obstacle}.")
+    return {**_REQUIRED, "iterations_per_loop": (1, reason)}
 
 
 def _load_adapter(options: Any) -> bool:

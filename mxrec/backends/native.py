@@ -10,7 +10,19 @@ import tensorflow.compat.v1 as tf
 from mxrec.ascend import adapter
 from mxrec.backends import native_set, plans
 from mxrec.backends.index import IndexedShard, batch_inputs, find_groups, result_rows
-from mxrec.backends.interface import Ahead, Backend, Expansion, Groups, Limits, Planned, Request, Rule, Store, Ticket, Watch
+from mxrec.backends.interface import (
+    Ahead,
+    Backend,
+    Expansion,
+    Groups,
+    Limits,
+    Planned,
+    Request,
+    Rule,
+    Store,
+    Ticket,
+    Watch,
+)
 from mxrec.backends.sets import StoreSet
 from mxrec.runtime import scopes
 from mxrec.runtime.native import core, ops, optional_input, shaped, text_input

@@ -9,7 +9,6 @@ import tensorflow.compat.v1 as tf
 from mxrec.backends.interface import Ahead, Limits, Planned, Request, Rule, Store, Ticket, Watch
 from mxrec.specs.table import STATS
 
-
 # The parts of a plan, and the number of its ids if that is static.
 PlanParts = Tuple[Sequence[tf.Tensor], Optional[int]]
 

@@ -93,7 +93,10 @@ def _read_plan_safely(
     bags = make_bags(about, plan.members(), None)
     empty = tf.equal(bags.keeping(tf.not_equal(bags.ids, HOLE)).lengths(), 0)
     times = tf.reduce_sum(tf.cast(empty, tf.int64), keepdims=True)
-    reader.padding_id, reader.now = plan.origin.padding_id, None if plan.origin.now is None else plan.time
+    reader.padding_id, reader.now = (
+        plan.origin.padding_id,
+        None if plan.origin.now is None else plan.time,
+    )
 
     def fill(row: tf.Tensor) -> Any:
         return pooled + bags.arrange(compat.where(empty[:, None], row, 0.0))

@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterable, Mapping, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from mxrec.backends.device.ledger import before_copies
 from mxrec.backends.interface import Rule, Ticket
 from mxrec.lookup.embeddings import get_sparse_embedding, source_of
 from mxrec.optimizers import mistakes
@@ -119,8 +120,8 @@ class SparseOptimizer(tf.train.Optimizer):
                 for variable, gradients in variables.values():
                     updates.append(self._update_variable(variable, tf.add_n(gradients)))
             if global_step is not None:
-                with tf.control_dependencies(updates):
-                    updates = [tf.assign_add(global_step, 1)]
+                with tf.control_dependencies(before_copies(filter(None, updates))):
+                    updates.append(tf.assign_add(global_step, 1))
             if tf.executing_eagerly():
                 return None
             update = tf.group(updates, name=scope)

@@ -8,6 +8,7 @@ from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
+from mxrec.backends.device.pooling import is_compiled
 from mxrec.runtime import checks, compat, tensors
 
 
@@ -37,6 +38,8 @@ class Range:
         if isinstance(value, float):
             return value
         value = tensors.scalar(what, tensors.floats(what, value))
+        if is_compiled():  # XLA leaves out assertions, and has no strings.
+            return value
         above = value > self.low if self.open_low else value >= self.low
         below = value < self.high if self.open_high else value <= self.high
         wanted = checks.interval(self.low, self.high, self.open_low, self.open_high)

@@ -6,7 +6,17 @@ from typing import Any, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.interface import Ahead, Expansion, Groups, Limits, Planned, Request, Rule, Ticket, Watch
+from mxrec.backends.interface import (
+    Ahead,
+    Expansion,
+    Groups,
+    Limits,
+    Planned,
+    Request,
+    Rule,
+    Ticket,
+    Watch,
+)
 from mxrec.backends.sets import Change, PlanParts, joined
 from mxrec.distributed.communicator import Received
 from mxrec.table.spanning import SpanningSet, SpanningStore
@@ -74,7 +84,9 @@ class _Set(SpanningSet):
         limits: Sequence[Limits],
     ) -> tf.Tensor:
         with tf.control_dependencies([ahead.wanted]):  # One exchange waits at a time.
-            requests, asked = self._ask("ids of plan", Request(prepared[0].ids, True, now=now), prepared)
+            requests, asked = self._ask(
+                "ids of plan", Request(prepared[0].ids, True, now=now), prepared
+            )
         each = zip(self._members, requests)
         serials = [store.shard.submit(request, ahead, Limits()) for store, request in each]
         return tf.concat([tf.stack(serials), asked.sizes], 0)
@@ -95,7 +107,9 @@ class _Set(SpanningSet):
     ) -> list[tf.Tensor]:
         sizes, asked, members = zip(*(parts[:3] for parts, _ in plans))
         owned = [(parts[3:], None) for parts, _ in plans]
-        entries, tickets = self._with_tickets(lambda keep: self._shards.read_plans(owned, ordinal, keep))
+        entries, tickets = self._with_tickets(
+            lambda keep: self._shards.read_plans(owned, ordinal, keep)
+        )
         answer = self._exchange(
             "rows of plan",
             dealt=list(map(self._backend.expand_entries, entries, members)),

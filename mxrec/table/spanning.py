@@ -86,7 +86,8 @@ class SpanningStore(Store):
             f"{self.strategy}, dimension {spec.dim}, {spec.capacity} rows a rank, "
             f"min_used_times {spec.min_used_times}, admission_capacity {spec.admission_capacity}, "
             f"max_cold_secs {spec.max_cold_secs}, on_full {spec.on_full}, "
-            f"default_value {spec.default_value}, "
+            f"default_value {spec.default_value}, storage_dtype {spec.storage_dtype}, "
+            f"{spec.top_capacity} rows in the top tier, "
             f"initializer {first.distribution}({first.center}, {first.scale}), seed {first.seed}"
         )
 

@@ -12,7 +12,7 @@ from mxrec.optimizers import catalog
 from mxrec.runtime import native, state
 from tests.environment import newest_only
 
-CHECKS = ["first values", "training", "evaluation", "save and load", "dense weights"]
+CHECKS = ["first values", "training", "evaluation", "save and load", "dense weights", "look-ahead"]
 
 
 def examine(capsys, config=None):
@@ -60,7 +60,9 @@ def test_on_ascend_only_the_configured_back_end_meets_the_npu(capsys, npu, tmp_p
     (tmp_path / "job.toml").write_text(f'[mxrec]\nbackend = "{backend}"\n{options}')
     status, report = examine(capsys, tmp_path / "job.toml")
     assert status == 0, report
-    assert len({op.graph for op in npu.ran}) == 1
+    # One graph without plans, one with, and one with a loop. A host table's model has no third.
+    assert len({op.graph for op in npu.ran}) == 2 + (backend == "device")
+    assert ("pass" in report.get("device loop", "")) == (backend == "device")
     assert any(op.type == "ResourceGather" for op in npu.ran) == (backend == "device")
     assert npu.start_options["precision_mode"] == b"allow_mix_precision"
     assert not npu.lowered

@@ -20,6 +20,7 @@ from tests.distributed import dense_cases, pooled_cases, table_cases
 from tests.distributed.cases import assert_passes, place, session, start
 from tests.driver import Driver, apply_to, assert_close
 from tests.environment import oldest_and_newest
+from tests.lookup import ahead_cases
 
 # The stand-in's collectives each hold a thread while they wait.
 THREADS = tf.ConfigProto(inter_op_parallelism_threads=8, use_per_session_threads=True)
@@ -66,6 +67,15 @@ def pooling_and_dense_variables_work():
     pooled_cases.ragged_ids_rank_three_ids_max_norm_and_trained_weights_work()
     table_cases.upsert_and_remove_skip_the_ids_of_other_ranks()
     dense_cases.a_whole_model_trains_as_on_one_rank()
+
+
+def plans_work_over_mpi_and_over_hccl():
+    ahead_cases.planned_training_equals_one_table()
+    start_quietly()
+    ahead_cases.a_failed_plan_and_a_restart_keep_the_ranks_in_step()
+    with over_hccl() as npu:
+        ahead_cases.train_on_plans(npu_session)
+        assert npu.elements["all_to_all_v"] > 0
 
 
 def _train_a_model():
@@ -219,6 +229,7 @@ def host_tables_and_sums_need_no_gpu_inside_a_gpus_scope():
 CASES = [
     sharded_training_follows_the_model,
     pooling_and_dense_variables_work,
+    plans_work_over_mpi_and_over_hccl,
     hccl_gives_what_mpi_gives,
     an_owners_error_keeps_every_rank_out_of_hccl,
     the_doctor_passes_over_hccl,

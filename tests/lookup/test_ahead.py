@@ -99,7 +99,7 @@ def test_deltas_hold_the_steps_of_plans_that_were_made_before_a_save(sess, tmp_p
     keys, values = mxrec.read_table(tmp_path, "item")
     assert sorted(keys) == list(range(6)) and (values[keys >= 2] == 0.5).all()
     job.follow(expected, [1, 2])
-    saver.incremental_save(sess, tmp_path, 3)
+    saver.save(sess, tmp_path, 3, incremental=True)
     job.step()
 
     saver.load(sess, tmp_path)
@@ -133,7 +133,9 @@ def test_accumulation_and_a_lookup_without_a_plan_join_in(sess):
 
 def _features():
     random = np.random.RandomState(1)
-    columns = {name: random.randint(0, 9, (12, 4)) for name in ("each", "dense", "ragged", "sparse")}
+    columns = {
+        name: random.randint(0, 9, (12, 4)) for name in ("each", "dense", "ragged", "sparse")
+    }
     for ids in columns.values():
         ids[::5] = 0
 

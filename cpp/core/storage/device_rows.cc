@@ -15,7 +15,8 @@ constexpr int64_t kPositionsPerTask = 4096;
 }  // namespace
 
 int64_t DeviceRows::bytes() const {
-  const int64_t floats = (int64_t{spare_row()} + 1) * (options_.dim + layout().width() + kStampFloats);
+  const int64_t floats =
+      (int64_t{spare_row()} + 1) * (options_.dim + layout().width() + kStampFloats);
   return marks_.bytes() + floats * sizeof(float);
 }
 

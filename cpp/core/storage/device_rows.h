@@ -66,7 +66,9 @@ class DeviceRows final : public RowStore {
   void NoteAll(int32_t slot) { marks_[slot] = kWritten; }
 
   // The row from which a slot's state is read.
-  int32_t StateRow(int32_t slot) const { return slot >= 0 && HasAll(slot) ? RowOf(slot) : neutral_row(); }
+  int32_t StateRow(int32_t slot) const {
+    return slot >= 0 && HasAll(slot) ? RowOf(slot) : neutral_row();
+  }
 
  private:
   // A slot's mark says what the device has of it. From kUnwritten up it has nothing, and the rest

@@ -76,7 +76,8 @@ void DeviceShard::ConfirmSteps(const Steps& steps) {
   }
   // A plan that ran twice, or very late, has changed rows that nobody can name now.
   if (static_cast<int64_t>(steps.tickets.size()) < steps.count) ForgetBase();
-  for (int64_t step = 0; step < steps.count; ++step) CountStep(step == 0 ? steps.nonfinite : 0);
+  index_.counters().step += steps.count;
+  index_.counters().nonfinite += steps.nonfinite;
   guard.unlock();
   WarnOfNewRule(old_rule, steps.layout.rule);
   WarnAfterUpdate(steps.nonfinite);
@@ -192,14 +193,16 @@ void DeviceShard::ConfirmUpdate(Span<const PendingWrite> pending, Span<const int
   std::unique_lock<FairLock> guard(lock_);
   for (const PendingWrite& write : pending) {
     Require(write.place >= 0 && write.place < written.size, "a pending write is not this update's");
-    if (Honours(write) && written[write.place] == rows_.RowOf(write.slot)) rows_.NoteAll(write.slot);
+    if (Honours(write) && written[write.place] == rows_.RowOf(write.slot))
+      rows_.NoteAll(write.slot);
   }
   CountStep(nonfinite);
   guard.unlock();
   WarnAfterUpdate(nonfinite);
 }
 
-std::vector<PendingWrite> DeviceShard::PlanUpsert(Span<const int64_t> ids, int32_t* targets, float* versions) {
+std::vector<PendingWrite> DeviceShard::PlanUpsert(Span<const int64_t> ids, int32_t* targets,
+                                                  float* versions) {
   const Batch batch = {ids};
   batch.Check();
   Distinct distinct(batch, 1);

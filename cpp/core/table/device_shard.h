@@ -68,7 +68,7 @@ class DeviceShard : public Shard {
 
   // Of repeated ids, all but the last get the spare row.
   std::vector<PendingWrite> PlanUpsert(Span<const int64_t> ids, int32_t* targets,
- float* versions = nullptr);
+                                       float* versions = nullptr);
   void ConfirmUpsert(Span<const PendingWrite> pending, Origin origin);
 
  private:

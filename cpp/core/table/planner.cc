@@ -129,7 +129,8 @@ void Planner::Work() {
         const KernelScope scope;
         job(*shard);
       } catch (const std::exception& error) {
-        Warn(Text(About(shard->options().name), "it could not take note of a plan: ", error.what()));
+        Warn(
+            Text(About(shard->options().name), "it could not take note of a plan: ", error.what()));
       }
     }
     job = nullptr;

@@ -1,4 +1,5 @@
-// Planner: makes a shard's plans ahead of their steps, on a thread of its own, and keeps their pins.
+// Planner: makes a shard's plans ahead of their steps, on a thread of its own, and keeps their
+// pins.
 //
 //   input pipeline:  Submit ... Collect ─► step ─► NoteRun, or a line in the device's ledger
 //   planner:           └─► resolve, pin                └─► unpin

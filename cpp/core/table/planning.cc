@@ -13,8 +13,8 @@ int64_t Padded(int64_t needed, int64_t most, LearnedBound& learned, const char* 
   if (most == kUnpadded) return needed;
   if (most == kLearned) return learned.Fit(needed);
   if (needed <= most) return most;
-  Fail(Code::kResourceExhausted, "a batch has ", needed, " ", kind, " ids, which is over max_", kind,
-       "_ids=", most, " of look_ahead. Raise that, or leave it unset");
+  Fail(Code::kResourceExhausted, "a batch has ", needed, " ", kind, " ids, which is over max_",
+       kind, "_ids=", most, " of look_ahead. Raise that, or leave it unset");
 }
 
 StateLayout LayoutOf(const Ledger& ledger, int64_t dim) {
@@ -88,8 +88,10 @@ void Planner::Release(Shard& shard, bool kept,
 
 void Planner::SettleNow(Shard& shard, const Ledger& ledger) {
   if (ledger.runs <= runs_) return;
-  Steps steps = {LayoutOf(ledger, shard.options().dim), ledger.runs - runs_,
-                 ledger.nonfinite - nonfinite_, {}};
+  Steps steps = {LayoutOf(ledger, shard.options().dim),
+                 ledger.runs - runs_,
+                 ledger.nonfinite - nonfinite_,
+                 {}};
   runs_ = ledger.runs;
   nonfinite_ = ledger.nonfinite;
   const Span<const int64_t> serials(ledger.recent, std::min(steps.count, Ledger::kRecent));

@@ -8,6 +8,8 @@ layout.
 
 from __future__ import annotations
 
+from typing import Iterable
+
 import numpy as np
 import tensorflow.compat.v1 as tf
 
@@ -86,6 +88,15 @@ class Ledger:
             copied = tf.raw_ops.AssignVariableOp(resource=self._hosts, value=new)
         tf.add_to_collection(LEDGER_COPIES, copied)
         return copied
+
+
+def before_copies(updates: Iterable[tf.Operation]) -> list[tf.Operation]:
+    """What to wait for in place of some updates, so as not to wait for the host on Ascend."""
+    copies, ends = tf.get_collection(LEDGER_COPIES), []
+    for op in updates:
+        passes_on = copies and (op.type == "NoOp" or op in copies)
+        ends += before_copies(op.control_inputs) if passes_on else [op]
+    return ends
 
 
 def _variable(name: str) -> tf.Tensor:

@@ -22,7 +22,10 @@ Outcome = Tuple[tf.Tensor, List[tf.Operation]]
 
 
 def run(
-    work: Callable[[Sequence[tf.Tensor]], Outcome], columns: Sequence[tf.Tensor], most_rows: int | None, site: Site
+    work: Callable[[Sequence[tf.Tensor]], Outcome],
+    columns: Sequence[tf.Tensor],
+    most_rows: int | None,
+    site: Site,
 ) -> Outcome:
     """Does `work(columns)`, whose rows must be independent. The first column is a matrix."""
     floats = (most_rows or 0) * columns[0].shape.as_list()[1]

@@ -19,10 +19,9 @@ def length(tensor: tf.Tensor) -> Any:
 
 
 def is_compiled() -> bool:
-    """Whether new ops are for XLA, in a function with `jit_compile=True` or in a `jit_scope`."""
-    if tf.get_default_graph().building_function:
-        return hasattr(tf.compat.v2, "__internal__") and compat.in_xla()
-    return tf.constant(0).op.node_def.attr["_XlaCompile"].b
+    """Whether new ops are in a function with `jit_compile=True`."""
+    in_function = not tf.executing_eagerly() and tf.get_default_graph().building_function
+    return in_function and hasattr(tf.compat.v2, "__internal__") and compat.in_xla()
 
 
 def stock_bags_of(ids: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:

@@ -23,7 +23,14 @@ from mxrec.specs.table import STATS, ShardSpec
 _FEW_IDS = 8192
 _flags = itertools.count(-1, -1)
 
-for _op in ("DeviceLookup", "DeviceRead", "DeviceExport", "LocateEntries", "LocateRows", "LocateAll"):
+for _op in (
+    "DeviceLookup",
+    "DeviceRead",
+    "DeviceExport",
+    "LocateEntries",
+    "LocateRows",
+    "LocateAll",
+):
     tf.no_gradient(f"Mxrec{_op}")
 
 

@@ -63,8 +63,10 @@ def find(matrices: Matrices, located: Located) -> Found:
     held, codes = tf.unstack(matrices.stamps.gather(located.slots), 2, axis=1)
     lead = held - located.versions
     is_own = tf.equal(lead, 0.0)
-    lead = compat.where(0.0 > lead, lead + _VERSIONS, lead)  # Versions wrap around.
-    is_newer = tf.logical_and(tf.logical_and(lead > 0.0, _VERSIONS / 2 > lead), held > 0.0)
+    lead = compat.where(tf.greater(0.0, lead), lead + _VERSIONS, lead)  # Versions wrap around.
+    is_newer = tf.logical_and(
+        tf.logical_and(lead > 0.0, tf.greater(_VERSIONS / 2, lead)), held > 0.0
+    )
     places = compat.where(is_newer, _DEFAULT_PLACE, located.places)
     return Found(
         compat.where(is_own, located.slots, rows.neutral_row),

@@ -45,6 +45,7 @@ class Npu:
         self.ran = set()  # The ops that have run on the NPU.
         self.lowered = set()  # Those of them that mixed precision was free to run in 16 bits.
         self.elements = collections.Counter()  # Sent by each collective.
+        self._loops = {}  # How often a run repeats each op, if the session has loops.
         self._cleanups = cleanups
         self._tags = itertools.count()
         self._sessions = weakref.WeakKeyDictionary()
@@ -67,9 +68,17 @@ class Npu:
         def watched(sess, handle, targets, fetches, feeds, *rest):
             fed = [key.deref() if hasattr(key, "deref") else key for key in feeds]
             self._before_run(sess, [*targets, *(tensor.op for tensor in fetches)], fed)
+            if (options_in(sess._config) or {}).get("iterations_per_loop", 1) > 1:
+                for _ in range(1, max([1, *(self._loops.get(op, 1) for op in targets)])):
+                    run(sess, handle, targets, fetches, feeds, *rest)
             return run(sess, handle, targets, fetches, feeds, *rest)
 
         self._cleanups.enter_context(mock.patch.object(BaseSession, "_do_run", watched))
+
+    def looped(self, op, iterations):
+        group = tf.group(op, name="IterationOp")
+        self._loops[group] = iterations
+        return group
 
     def _before_run(self, sess, wanted, fed):
         options = options_in(sess._config)
@@ -168,6 +177,9 @@ def _check_options(options):
         raise Abort("profiles of shapes exclude mixed mode")
     if options.get("iterations_per_loop", 1) < 1:
         raise Abort("iterations_per_loop is below 1")
+    if options.get("iterations_per_loop", 1) > 1:
+        if options.get("mix_compile_mode") or not options.get("enable_data_pre_proc"):
+            raise Fault("loops need the iterator's queue, and no mixed mode")
 
 
 def _world(environ):

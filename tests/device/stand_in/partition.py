@@ -92,5 +92,6 @@ def _require_one_part(ops, chosen):
             raise Fault(f"without mixed mode, the NPU runs {op.name} or what it follows, not both")
         if op in chosen or after_npu.intersection(earlier):
             after_npu.add(op)
-            if op not in chosen:
+            # The adapter moves a constant to the NPU if it waits for an op there.
+            if op not in chosen and (op.type != "Const" or after_return.intersection(earlier)):
                 after_return.add(op)
