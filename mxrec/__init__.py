@@ -36,6 +36,7 @@ __all__ = [
     "get_local_rank_size",
     "get_rank_id",
     "get_rank_size",
+    "get_report_steps_op",
     "get_sparse_embedding",
     "init",
     "latest_step",

@@ -6,6 +6,7 @@ Importing this registers mxrec's ops, their gradients and its collection with Te
 from mxrec.runtime import requirements as _requirements  # noqa: F401 (it says what to install)
 
 # isort: split
+from mxrec.ascend.loops import get_report_steps_op as get_report_steps_op
 from mxrec.checkpoint.savers.hook import CheckpointHook as CheckpointHook
 from mxrec.checkpoint.savers.table_saver import EmbeddingTableSaver as EmbeddingTableSaver
 from mxrec.checkpoint.savers.tf_saver import Saver as Saver

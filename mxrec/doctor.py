@@ -195,18 +195,19 @@ def _train_ahead(ranks: int, own: slice, loop: int = 1) -> np.ndarray:
         step = mxrec.AdagradOptimizer(0.1).minimize(tf.reduce_sum(tf.square(rows - 3.0)))
         evaluated = mxrec.embedding_lookup(table, batches[-1], training=False)
 
-        config = tf.ConfigProto()
+        report, config = mxrec.get_report_steps_op(), tf.ConfigProto()
         if loop > 1:
             for name, (value, _) in session.FOR_LOOPS.items():
                 session.options_of(config)[name].b = value
             session.options_of(config)["iterations_per_loop"].i = loop
-        with tf.Session(config=mxrec.session_config(config)) as sess:
+        with tf.Session(config=mxrec.session_config(config) if loop > 1 else mxrec.session_config()) as sess:
             sess.run(mxrec.get_init_hashtable_op())
             sess.run(iterator.initializer)
             if loop > 1:
                 step = adapter.module("estimator.npu.util").set_iteration_per_loop(sess, step, loop)
             for _ in range(_STEPS // loop):
                 sess.run(step)
+                sess.run(report)
             return sess.run(evaluated)
 
 

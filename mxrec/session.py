@@ -16,8 +16,8 @@ def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
 
     Several ranks may need it where an exchange holds a thread while it waits: see
     docs/distributed.md. Call it after building the graph if one run makes more than 128 lookups. On
-    Ascend every session needs it, and `iterations_per_loop` is kept only if the default graph allows
-    that: see docs/ascend.md.
+    Ascend every session needs it, and `iterations_per_loop` is kept only if the default graph
+    allows that: see docs/ascend.md.
 
         with tf.Session(config=mxrec.session_config()) as sess: ...
     """

@@ -13,8 +13,8 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.ascend import placement
 from mxrec.backends import op_types
-from mxrec.backends.device.ledger import LEDGER_COPIES
-from mxrec.runtime.scopes import is_on_host
+from mxrec.backends.device.ledger import LEDGER_COPIES, LEDGER_FETCHES, before_copies
+from mxrec.runtime import compat, scopes
 
 _HOST_TYPES = (tf.string, tf.variant, tf.float64)
 
@@ -28,6 +28,32 @@ def host_ops_in_step(update: tf.Operation) -> list[tf.Operation]:
 def find_obstacle(graph: tf.Graph) -> str | None:
     """Why the graph needs the host in each step, or None if it does not."""
     return next(_obstacles(graph), None)
+
+
+def detach_host(graph: tf.Graph) -> None:
+    """Takes the ledgers' copies out of the updates, as the NPU repeats only an op that it has."""
+    with graph.as_default():
+        for update in graph.get_collection(tf.GraphKeys.TRAIN_OP):
+            is_group = getattr(update, "type", None) == "NoOp"
+            ends = before_copies(update.control_inputs) if is_group else None
+            if ends is not None and set(ends) != set(update.control_inputs):
+                compat.set_control_inputs(update, ends)
+
+
+def get_report_steps_op() -> tf.Operation:
+    """The op that tells the host which steps an NPU has taken. Run it after each run of a loop.
+
+    The host can then let go of those steps' rows. It is needed only with `iterations_per_loop`
+    above 1, and does nothing without an NPU. See docs/ascend.md.
+
+    Returns:
+      An op for all tables of the default graph.
+
+    >>> with tf.Graph().as_default(), tf.Session() as sess:
+    ...     sess.run(mxrec.get_report_steps_op())
+    """
+    with scopes.host():
+        return tf.group(tf.get_collection(LEDGER_FETCHES), name="mxrec_report_steps")
 
 
 def _obstacles(graph: tf.Graph) -> Iterator[str]:
@@ -68,7 +94,7 @@ class _Judge:
         if self.is_nowhere(op) or _is_iterator(op):
             return False
         return (
-            is_on_host(op)
+            scopes.is_on_host(op)
             or op_types.is_ours(op.type)
             or op.type.startswith(("Placeholder", "PyFunc", "EagerPyFunc", "Assert", "Iterator"))
             or any(each.dtype.base_dtype in _HOST_TYPES for each in [*op.inputs, *op.outputs])

@@ -94,6 +94,7 @@ def _required(options: Any, ranks: int) -> dict[str, tuple[Any, str]]:
         return _REQUIRED
     obstacle = loops.find_obstacle(tf.get_default_graph())
     if obstacle is None:
+        loops.detach_host(tf.get_default_graph())
         return FOR_LOOPS
     reason = _REQUIRED["iterations_per_loop"][1].replace("the host.", f"the host: {obstacle}.")
     return {**_REQUIRED, "iterations_per_loop": (1, reason)}

@@ -136,7 +136,7 @@ class Anchor:
 
     def _summed_if_free(self, ticket: Ticket, gradient: tf.Tensor) -> tuple[Ticket, tf.Tensor]:
         """On several ranks it is summed by id already. A table that accumulates cannot sum."""
-        if state.current().size > 1 or (self.optimizer and self.optimizer._rule.runs > 1):
+        if state.current().size > 1 or (self.optimizer and self.optimizer.rule.runs > 1):
             return ticket, gradient
         return sum_by_id({self.table: [(ticket, gradient)]})[self.table]
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from mxrec.keras import callers, versions
 from mxrec.keras.versions import IS_KERAS_3, keras
+from mxrec.lookup.plans import Plan
 from mxrec.runtime import checks
 
 # What each model was first called with, which Keras itself records without the dtypes.
@@ -57,7 +58,7 @@ def mask(ids: Any, padding_id: int | None) -> Any:
     """Whether each of some dense ids is not padding."""
     if IS_KERAS_3 and isinstance(ids, keras.KerasTensor):
         return PaddingMask(padding_id)(ids)
-    ids = tf.convert_to_tensor(ids)
+    ids = tf.convert_to_tensor(ids.ids if isinstance(ids, Plan) else ids)
     return ids != "" if ids.dtype == tf.string else tf.cast(ids, tf.int64) != padding_id
 
 
@@ -79,6 +80,11 @@ class PaddingMask(keras.Operation if IS_KERAS_3 else keras.layers.Layer):  # typ
         return {"padding_id": self.padding_id, "name": self.name}
 
 
+def unplanned(inputs: Any) -> Any:
+    """A nest of inputs, with each plan's ids in its place."""
+    return tf.nest.map_structure(lambda each: each.ids if isinstance(each, Plan) else each, inputs)
+
+
 def check_running_models(layer: Any, ids: Any) -> None:
     """Looks for what the models around a layer have done to its ids, and notes their inputs."""
     for call in callers.calls(keras.Model, "__call__"):
@@ -87,7 +93,8 @@ def check_running_models(layer: Any, ids: Any) -> None:
         given = next(iter(call.get("original_args", ())), inputs)
         if inputs is None:
             continue
-        _refuse_converted(layer, model, inputs, ids)
+        inputs = unplanned(inputs)
+        _refuse_converted(layer, model, inputs, unplanned(ids))
         if _takes_floats_as_integers(model, given):
             layer.rows.anchor.warn_once(
                 f'the model "{model.name}" around it is given floats for an input of integers. If '

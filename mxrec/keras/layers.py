@@ -17,6 +17,7 @@ from mxrec.keras.base import TableLayer
 from mxrec.keras.collection import EmbeddingCollection
 from mxrec.keras.versions import keras, registered
 from mxrec.lookup.plain import each_query
+from mxrec.lookup.plans import Plan
 from mxrec.lookup.pooled import pooled_query
 from mxrec.lookup.reader import Query, Reader
 from mxrec.runtime import checks, tensors
@@ -82,6 +83,7 @@ class Embedding(TableLayer):
 
     def compute_mask(self, ids: Any, previous_mask: Any = None) -> Any:
         """Only dense ids have padding to mask: ragged ones keep their lengths, and bags lose it."""
+        ids = ids.ids if isinstance(ids, Plan) else ids
         if not self.mask_padding or getattr(ids, "ragged", False) or getattr(ids, "sparse", False):
             return None
         if isinstance(ids, (tf.RaggedTensor, tf.SparseTensor)):
@@ -181,7 +183,8 @@ class FieldWiseEmbedding(TableLayer):
             raise ValueError(f"{about}ids must have a batch axis and another, got {ids.shape}")
         values, examples, batch = _by_example(ids)
         values = tensors.ids(f"{about}ids", values)
-        bags = examples * self.nslots + self._fields(about, values)
+        raw = values if reader.plan is None else _by_example(reader.plan.ids)[0]
+        bags = examples * self.nslots + self._fields(about, tensors.ids(f"{about}ids", raw))
         order = tf.argsort(bags, stable=True)
         lengths = tf.math.unsorted_segment_sum(tf.ones_like(bags), bags, batch * self.nslots)
         bagged = tf.RaggedTensor.from_row_lengths(

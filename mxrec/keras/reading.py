@@ -10,6 +10,7 @@ from mxrec.keras import callers, inputs, replicas, versions
 from mxrec.keras.holder import EXPORT_ADVICE
 from mxrec.keras.optimizer import Optimizer
 from mxrec.keras.versions import IS_KERAS_3, keras
+from mxrec.lookup.plans import Plan
 from mxrec.lookup.reader import Query, Reader, answer, is_substituted
 from mxrec.runtime import checks, compat, state, tensors
 
@@ -80,6 +81,9 @@ def _query(feature: Feature, now: Any, training: bool, guessed: bool) -> Query:
             "trains the same table. To freeze a table, set trainable = False on all its layers"
         )
     reader = Reader(holder.inner, training, now, layer.padding_id, lambda _: holder.anchor.watch)
+    if isinstance(ids, Plan) and replicas.count() > 1:
+        raise RuntimeError(f"{holder.inner.about}replicas cannot share a plan; leave out look_ahead")
+    reader, ids = reader.given(ids)
     return layer.query(reader, inputs.hashed(ids, layer.padding_id), weights)
 
 

@@ -64,7 +64,7 @@ def alike(first: SparseOptimizer, second: SparseOptimizer) -> bool:
 
 
 def _own(optimizer: SparseOptimizer) -> Trainer:
-    return Trainer(optimizer._rule, lambda rate, t, steps: optimizer._hyper(steps))
+    return Trainer(optimizer.rule, lambda rate, t, steps: optimizer.numbers(steps))
 
 
 class _Arguments:
@@ -92,7 +92,7 @@ class _Arguments:
 
 
 def _rule(optimizer: SparseOptimizer, *first_state: float) -> Rule:
-    rule = optimizer._rule
+    rule = optimizer.rule
     return dataclasses.replace(rule, vectors=first_state) if first_state else rule
 
 

@@ -6,11 +6,12 @@ import itertools
 from typing import Any, Hashable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
+import tensorflow.compat.v2 as tf2
 
 from mxrec.backends.interface import Ahead, Limits, Request
 from mxrec.backends.sets import joined
 from mxrec.lookup.delay import Tensors, delayed
-from mxrec.lookup.plans import Origin, Plan, assemble, components
+from mxrec.lookup.plans import Origin, Plan, assemble, components, number_of
 from mxrec.lookup.reader import check_id
 from mxrec.runtime import checks, scopes, tensors
 from mxrec.table.sets import sets_to_plan
@@ -64,7 +65,7 @@ def look_ahead(
     >>> int(items.size())
     2
     """
-    if not isinstance(dataset, tf.data.Dataset.__mro__[1]):
+    if not isinstance(dataset, tf2.data.Dataset):
         raise checks.refuse("look_ahead: dataset", "a tf.data.Dataset", dataset)
     if not isinstance(tables, Mapping) or not tables:
         raise checks.refuse("look_ahead: tables", "a dict from entries to tables", tables)
@@ -114,7 +115,7 @@ def _values(ids: Any) -> Any:
 
 
 class _Stages:
-    """The functions of one call, for `delayed`. What `prepare` learns as it is traced is kept."""
+    """The functions of one call, for `delayed`. Each keeps what later ones need of its trace."""
 
     def __init__(
         self,
@@ -140,6 +141,7 @@ class _Stages:
         self._call = next(_calls)
         self._limits: dict[InnerTable, Limits] = {}
         self._structure: Any = None
+        self._ends: list[int] = []  # Of each set's part of what `start` gives.
 
     def prepare(self, *element: Any) -> Tensors:
         own = components(element)
@@ -191,7 +193,8 @@ class _Stages:
                     parts.update({key: (each, *planned.parts) for key, each in zip(keys, members)})
         for key, table in self._tables.items():
             size = self._limits[table].ids if key in parts else None
-            origin = Origin(self._call, key, table, self._padding_id, self._now, size)
+            label, is_timed = f'{key!r} for the table "{table.spec.name}"', self._now is not None
+            origin = Origin(self._call, number_of(table), label, self._padding_id, is_timed, size)
             features[key] = Plan(origin, features[key], ordinal, time, parts.get(key, ()))
         return element
 

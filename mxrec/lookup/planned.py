@@ -11,7 +11,7 @@ from typing import Any, Hashable, Mapping, Sequence
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.interface import Watch
-from mxrec.lookup.plans import Plan
+from mxrec.lookup.plans import Plan, number_of
 from mxrec.runtime import tensors
 from mxrec.table.graphs import graph_dictionary
 from mxrec.table.sets import read_plans
@@ -21,7 +21,7 @@ from mxrec.table.table import InnerTable
 def agreed(plan: Plan, table: InnerTable, padding_id: int | None, now: Any) -> Plan:
     """The plan, for a lookup with these arguments. Raises `ValueError` if they say otherwise."""
     origin, about = plan.origin, table.about
-    if origin.table is not table:
+    if origin.table != number_of(table):
         raise ValueError(f"{about}it cannot be looked up by {plan}; name it in look_ahead")
     if padding_id is not None and padding_id != origin.padding_id:
         raise ValueError(
@@ -35,7 +35,7 @@ def agreed(plan: Plan, table: InnerTable, padding_id: int | None, now: Any) -> P
         "key of the entry that holds the time"
     )
     known = tf.get_static_value(now)
-    if origin.now is None or (known is not None and known != tf.get_static_value(plan.time)):
+    if not origin.is_timed or (known is not None and known != tf.get_static_value(plan.time)):
         raise ValueError(message)
     return _after_check(plan, tf.equal(now, plan.time), message)
 

@@ -6,11 +6,13 @@ TensorFlow 1.15 and 2.6 have no public base. Those private names are used here a
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
-from typing import Any, Hashable, NoReturn, Sequence
+import itertools
+import weakref
+from typing import Any, NamedTuple, NoReturn, Sequence
 
 import tensorflow.compat.v1 as tf
+import tensorflow.compat.v2 as tf2
 from tensorflow.python.framework.composite_tensor import CompositeTensor
 
 from mxrec.table.table import InnerTable
@@ -21,15 +23,23 @@ except ImportError:
     _TENSOR_LIKE = object
 
 
-@dataclasses.dataclass(frozen=True)
-class Origin:
-    """What is known of a plan before anything runs."""
+_numbers = itertools.count()
+_table_numbers: weakref.WeakKeyDictionary[InnerTable, int] = weakref.WeakKeyDictionary()
+
+
+def number_of(table: InnerTable) -> int:
+    """No other table has had or will have it."""
+    return _table_numbers.setdefault(table, next(_numbers))
+
+
+class Origin(NamedTuple):
+    """What is known of a plan before anything runs, in the plain values that a spec can hold."""
 
     call: int  # Tells the calls of `look_ahead` apart.
-    key: Hashable
-    table: InnerTable
+    table: int  # Its `number_of`.
+    label: str
     padding_id: int | None
-    now: Hashable | None
+    is_timed: bool
     size: int | None  # The ids that are planned with it, if their number is static.
 
 
@@ -56,7 +66,7 @@ class Plan(CompositeTensor, _TENSOR_LIKE):  # type: ignore[misc,valid-type]
         self.ids, self.ordinal, self.time, self.parts = ids, ordinal, time, tuple(parts)
 
     def __repr__(self) -> str:
-        return f'<plan of {self.origin.key!r} for the table "{self.origin.table.spec.name}">'
+        return f"<plan of {self.origin.label}>"
 
     @property
     def shape(self) -> tf.TensorShape:
@@ -85,8 +95,8 @@ class Plan(CompositeTensor, _TENSOR_LIKE):  # type: ignore[misc,valid-type]
 
 
 class PlanSpec(tf.TypeSpec):
-    def __init__(self, origin: Origin, ids: Any, rest: Sequence[tf.TensorSpec]) -> None:
-        self._origin, self._ids, self._rest = origin, ids, tuple(rest)
+    def __init__(self, origin: Sequence[Any], ids: Any, rest: Sequence[tf.TensorSpec]) -> None:
+        self._origin, self._ids, self._rest = Origin(*origin), ids, tuple(rest)
 
     @property
     def value_type(self) -> type:
@@ -101,7 +111,7 @@ class PlanSpec(tf.TypeSpec):
         return self._ids._dtype
 
     def _serialize(self) -> tuple[Any, ...]:
-        return self._origin, self._ids, self._rest
+        return tuple(self._origin), self._ids, self._rest
 
     @property
     def _component_specs(self) -> tuple[tf.TensorSpec, ...]:
@@ -170,8 +180,6 @@ def _refuse_conversion(plan: Plan, *_: Any, **__: Any) -> NoReturn:
 tf.register_tensor_conversion_function(Plan, _refuse_conversion)
 
 if hasattr(tf.experimental, "dispatch_for_api"):  # Keras 3 asks its first input for the batch size.
-    _shape = importlib.import_module("tensorflow.compat.v2").shape
-
-    @tf.experimental.dispatch_for_api(_shape, {"input": Plan})
+    @tf.experimental.dispatch_for_api(tf2.shape, {"input": Plan})
     def _shape_of_plan(input: Any, out_type: Any = None, name: Any = None) -> Any:
-        return _shape(input.ids, out_type or tf.int32, name)
+        return tf2.shape(input.ids, out_type or tf.int32, name)

@@ -95,7 +95,7 @@ def _read_plan_safely(
     times = tf.reduce_sum(tf.cast(empty, tf.int64), keepdims=True)
     reader.padding_id, reader.now = (
         plan.origin.padding_id,
-        None if plan.origin.now is None else plan.time,
+        plan.time if plan.origin.is_timed else None,
     )
 
     def fill(row: tf.Tensor) -> Any:

@@ -91,7 +91,7 @@ class Reader:
         plan = planned.agreed(ids, self.table, self.padding_id, self.now)
         reader = copy.copy(self)
         reader.padding_id = plan.origin.padding_id
-        reader.now = None if plan.origin.now is None else plan.time
+        reader.now = plan.time if plan.origin.is_timed else None
         reader.plan = plan if self.training else None
         if not reader.is_planned:
             return reader, plan.ids

@@ -158,19 +158,6 @@ class SparseOptimizer(tf.train.Optimizer):
                 f"{self.get_name()} cannot train it with {self._rule.runs}; use one value per table"
             )
 
-    def update_table(
-        self,
-        table: InnerTable,
-        gradients: Sequence[tuple[Ticket, tf.Tensor]],
-        job_step: tf.Tensor | None = None,
-    ) -> tf.Operation | None:
-        """For the rest of the package: one step on the gradients of a table's lookups.
-
-        `job_step` is an int64 scalar: how many steps the rest of the model has taken.
-        """
-        self.check_table(table)
-        return update_tables(self._rule, self.numbers, {table: gradients}, job_step)[0]
-
     def _update_variable(self, variable: Any, gradient: tf.Tensor) -> tf.Operation | None:
         """The rule on every row of a variable, whose last axis counts as the row."""
         rule, dtype = self._rule, variable.dtype.base_dtype

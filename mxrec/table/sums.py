@@ -30,17 +30,13 @@ def sum_by_id(
             stores: list[Any] = [table.store for table in tables]
             changes = [Change(None, gradients[table]) for table in tables]
             with tables[0].scope("gradients"):
-                delivered = (
-                    stores[0]
-                    .join(stores)
-                    ._send_gradients(_NO_RULE, changes, "dealt" if strategy == "MP" else "shared")
-                )
+                delivered = stores[0].join(stores).deliver(_NO_RULE, changes)
             arrived.update(zip(tables, (change.gradients for change in delivered)))
     sums = {}
     for table, own in arrived.items():
         shard: Any = own_shard(table).store
         with table.scope("sums"):
-            sums[table] = shard._accumulate(1, [t for t, _ in own], [g for _, g in own])[:2]
+            sums[table] = shard.sum_by_id(own)
     return sums
 
 

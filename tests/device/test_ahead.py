@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 import mxrec
 from mxrec.ascend import adapter, loops, placement
 from mxrec.ascend.session import options_of
+from mxrec.table.table import inner_of
 from tests import model
 from tests.device.stand_in.npu import options_in
 from tests.driver import apply_to, assert_close, run_fails
@@ -142,7 +143,11 @@ def test_an_npu_takes_several_steps_in_one_run(ascend, graph):
         sess.run([mxrec.get_init_hashtable_op(), tf.global_variables_initializer()])
         sess.run(iterator.initializer)
         looped = adapter.module("estimator.npu.util").set_iteration_per_loop(sess, step, 3)
-        sess.run(looped), sess.run(looped)
+        for lookups in (3, 6):
+            sess.run(looped)
+            sess.run(mxrec.get_report_steps_op())
+            assert sess.run(inner_of(table).store.step()) == lookups
+        assert looped in ascend.ran
         rows = sess.run(mxrec.embedding_lookup(table, np.arange(1, 9), training=False))
     weights = np.ones(BATCHES.shape)
     weights[:, 4:] /= np.count_nonzero(BATCHES[:, 4:], axis=1)[:, None]

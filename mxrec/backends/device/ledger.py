@@ -8,7 +8,7 @@ layout.
 
 from __future__ import annotations
 
-from typing import Iterable
+from typing import Callable, ContextManager, Iterable
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -19,8 +19,10 @@ from mxrec.backends.interface import Rule
 from mxrec.runtime import scopes
 from mxrec.runtime.native import shaped
 
-# The host's ops that end a step on Ascend. A meta graph leaves out this collection.
+# On Ascend, the host's ops that take a copy: at the end of a step, and at any time. A meta graph
+# leaves out these collections.
 LEDGER_COPIES = ("mxrec", "ledger copies")
+LEDGER_FETCHES = ("mxrec", "ledger fetches")
 
 _LETTERS, _BLOCKS, _RECENT = 24, 8, 256
 _SIZE = 3 + _LETTERS + 1 + _BLOCKS + _RECENT
@@ -33,11 +35,16 @@ class Ledger:
         self._site = site
         with site.scope():
             self._own = self._hosts = _variable("ledger")
-        self._hosts_scope = site.scope
+        self._hosts_scope: Callable[[], ContextManager[None]] = site.scope
+        self.fetches: list[tf.Operation] = []  # What brings the host's vector up to date.
         if site.on_ascend:
             self._hosts_scope = scopes.host
+            with site.scope():
+                own = _read(self._own)
             with scopes.host():
                 self._hosts = _variable(f"{OWNER_VARIABLE}_ledger")
+                self.fetches = [tf.raw_ops.AssignVariableOp(resource=self._hosts, value=own)]
+            tf.add_to_collection(LEDGER_FETCHES, self.fetches[0])
 
     def allocate(self) -> tf.Operation:
         """Starts the vector that the host reads, unless it exists."""

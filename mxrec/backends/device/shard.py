@@ -69,7 +69,8 @@ class DeviceShard(IndexedShard):
                 with tf.control_dependencies([self._is_empty]):
                     compat.add_control_input(self._init, self.ledger.allocate_on_npu())
             self._initializer = self._with_weights(self._init, spec)
-            self._locator = self.handle()
+            with tf.control_dependencies(self.ledger.fetches):
+                self._locator = self.handle()
 
     def handle(self) -> tf.Tensor:
         """Through it, the host learns of the steps that the device has taken by itself."""

@@ -177,9 +177,9 @@ def _check_options(options):
         raise Abort("profiles of shapes exclude mixed mode")
     if options.get("iterations_per_loop", 1) < 1:
         raise Abort("iterations_per_loop is below 1")
-    if options.get("iterations_per_loop", 1) > 1:
-        if options.get("mix_compile_mode") or not options.get("enable_data_pre_proc"):
-            raise Fault("loops need the iterator's queue, and no mixed mode")
+    allows_loops = options.get("enable_data_pre_proc") and not options.get("mix_compile_mode")
+    if options.get("iterations_per_loop", 1) > 1 and not allows_loops:
+        raise Fault("loops need the iterator's queue, and no mixed mode")
 
 
 def _world(environ):
