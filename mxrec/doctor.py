@@ -200,7 +200,9 @@ def _train_ahead(ranks: int, own: slice, loop: int = 1) -> np.ndarray:
             for name, (value, _) in session.FOR_LOOPS.items():
                 session.options_of(config)[name].b = value
             session.options_of(config)["iterations_per_loop"].i = loop
-        with tf.Session(config=mxrec.session_config(config) if loop > 1 else mxrec.session_config()) as sess:
+        with tf.Session(
+            config=mxrec.session_config(config) if loop > 1 else mxrec.session_config()
+        ) as sess:
             sess.run(mxrec.get_init_hashtable_op())
             sess.run(iterator.initializer)
             if loop > 1:

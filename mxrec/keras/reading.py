@@ -82,7 +82,9 @@ def _query(feature: Feature, now: Any, training: bool, guessed: bool) -> Query:
         )
     reader = Reader(holder.inner, training, now, layer.padding_id, lambda _: holder.anchor.watch)
     if isinstance(ids, Plan) and replicas.count() > 1:
-        raise RuntimeError(f"{holder.inner.about}replicas cannot share a plan; leave out look_ahead")
+        raise RuntimeError(
+            f"{holder.inner.about}replicas cannot share a plan; leave out look_ahead"
+        )
     reader, ids = reader.given(ids)
     return layer.query(reader, inputs.hashed(ids, layer.padding_id), weights)
 

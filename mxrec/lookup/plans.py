@@ -180,6 +180,7 @@ def _refuse_conversion(plan: Plan, *_: Any, **__: Any) -> NoReturn:
 tf.register_tensor_conversion_function(Plan, _refuse_conversion)
 
 if hasattr(tf.experimental, "dispatch_for_api"):  # Keras 3 asks its first input for the batch size.
+
     @tf.experimental.dispatch_for_api(tf2.shape, {"input": Plan})
     def _shape_of_plan(input: Any, out_type: Any = None, name: Any = None) -> Any:
         return tf2.shape(input.ids, out_type or tf.int32, name)
