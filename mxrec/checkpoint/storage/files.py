@@ -160,7 +160,7 @@ class ArrayFile:
         return HEADER_BYTES + self.layout.nbytes
 
     def check_size(self) -> None:
-        size = self.nbytes if spool.has(self.path) else size_of(self.path)
+        size = self.nbytes if spool.copy_of(self.path) else size_of(self.path)
         if size != self.nbytes:
             problem = "truncated" if size < self.nbytes else "damaged"
             raise ValueError(
@@ -169,6 +169,12 @@ class ArrayFile:
 
     def verify(self, advance: Callable[[int], Any]) -> None:
         """Reads it all through one small buffer. `advance` is told of the bytes read."""
+        copy = spool.copy_of(self.path)
+        if copy is not None and copy.checksum == self.checksum:  # It was hashed on its way here.
+            with _naming(self.path), self._open() as file:
+                if file.read(HEADER_BYTES) == npy_header(self.layout):
+                    advance(self.layout.nbytes)
+                    return
         length = max(_BLOCK_BYTES // self.layout.entry_bytes, 1)
         for chunk in self.read(length, reuse=True):
             advance(chunk.nbytes)

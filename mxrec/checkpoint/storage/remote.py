@@ -22,7 +22,7 @@ SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]*)://")
 REQUESTS = 8
 
 _RANGE_BYTES = 8 << 20
-_RANGES_AT_ONCE = 4
+RANGES_AT_ONCE = 4
 _PART_BYTES = 16 << 20
 _MOST_PARTS = 9000
 _MOST_REMEMBERED_BYTES = 1 << 17
@@ -199,8 +199,8 @@ def blocks(url: str, size: int) -> Iterator[bytes]:
             raise ValueError(f"{url} was truncated while it was being read")
 
     starts = range(0, size, _RANGE_BYTES)
-    for first in range(0, len(starts), _RANGES_AT_ONCE):
-        overlap.for_each(starts[first : first + _RANGES_AT_ONCE], fetch, _RANGES_AT_ONCE)
+    for first in range(0, len(starts), RANGES_AT_ONCE):
+        overlap.for_each(starts[first : first + RANGES_AT_ONCE], fetch, RANGES_AT_ONCE)
         for start in sorted(fetched):
             yield fetched.pop(start)
 

@@ -10,14 +10,24 @@ import io
 import itertools
 import os
 import tempfile
-from typing import IO, Any, Callable, Iterator, Mapping
+from typing import IO, Any, Callable, Iterator, Mapping, NamedTuple
 
-from mxrec.checkpoint import signals
+import xxhash
+
 from mxrec.checkpoint.storage import overlap, remote
 
+
+class Copy(NamedTuple):
+    """Where in a local file a URL's bytes begin, and their checksum as they arrived."""
+
+    descriptor: int
+    start: int
+    checksum: str
+
+
 _unsent: dict[str, IO[bytes]] = {}
-# For each scope of `fetched`, its file's descriptor, and where in that each URL's bytes begin.
-_fetched: list[tuple[int, dict[str, int]]] = []
+# For each scope of `fetched`, by URL.
+_fetched: list[dict[str, Copy]] = []
 
 
 def describe(url: str) -> str:
@@ -48,43 +58,55 @@ def drop(start: str) -> None:
 def fetched(sizes: Mapping[str, int], advance: Callable[[int], Any]) -> Iterator[None]:
     """A scope in which `open_url` reads these URLs from a copy. `advance` is told of the bytes."""
     starts = dict(zip(sizes, itertools.accumulate([0, *sizes.values()])))
+    copies: dict[str, Copy] = {}
     with tempfile.TemporaryFile() as file:
 
         def fetch(url: str) -> None:
-            at = starts[url]
-            for block in remote.blocks(url, sizes[url]):
-                rest = memoryview(block)
-                while rest:
-                    try:
-                        written = os.pwrite(file.fileno(), rest, at)
-                    except OSError as error:
-                        raise OSError(error.errno, error.strerror, describe(url)) from None
-                    rest, at = rest[written:], at + written
-                advance(len(block))
-                signals.safe_point()
+            copies[url] = _fetch(url, sizes[url], file.fileno(), starts[url], advance)
 
         overlap.for_each(sorted(sizes, key=lambda url: -sizes[url]), fetch)
-        copy = file.fileno(), starts
-        _fetched.append(copy)
+        _fetched.append(copies)
         try:
             yield
         finally:
-            _fetched.remove(copy)
+            _fetched.remove(copies)
 
 
-def has(url: str) -> bool:
-    return any(url in starts for _, starts in list(_fetched))
+def _fetch(url: str, size: int, descriptor: int, start: int, advance: Callable[[int], Any]) -> Copy:
+    """Some blocks are hashed and written while the next ones arrive."""
+    blocks, digest, at = remote.blocks(url, size), xxhash.xxh3_64(), start
+
+    def keep(some: list[bytes]) -> None:
+        nonlocal at
+        while some:
+            rest = memoryview(some.pop(0))
+            digest.update(rest)
+            advance(len(rest))
+            while rest:
+                try:
+                    written = os.pwrite(descriptor, rest, at)
+                except OSError as error:
+                    raise OSError(error.errno, error.strerror, describe(url)) from None
+                rest, at = rest[written:], at + written
+
+    batches = iter(lambda: list(itertools.islice(blocks, remote.RANGES_AT_ONCE)), [])
+    overlap.write_behind(batches, keep)
+    return Copy(descriptor, start, digest.hexdigest())
+
+
+def copy_of(url: str) -> Copy | None:
+    return next((copies[url] for copies in list(_fetched) if url in copies), None)
 
 
 def open_url(url: str, size: int) -> io.BufferedReader:
     """Reads a file of this size from its start."""
-    for descriptor, starts in list(_fetched):
-        if url in starts:
-            # Opened anew, it has its own position, and outlives another thread's scope.
-            copy = open(f"/proc/self/fd/{descriptor}", "rb")  # noqa: SIM115 (the caller closes it)
-            copy.seek(starts[url])
-            return copy
-    return io.BufferedReader(_Stream(remote.blocks(url, size)))
+    copy = copy_of(url)
+    if copy is None:
+        return io.BufferedReader(_Stream(remote.blocks(url, size)))
+    # Opened anew, it has its own position, and outlives another thread's scope.
+    file = open(f"/proc/self/fd/{copy.descriptor}", "rb")  # noqa: SIM115 (the caller closes it)
+    file.seek(copy.start)
+    return file
 
 
 class _Stream(io.RawIOBase):
