@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
 import re
 import time
@@ -10,7 +12,9 @@ from typing import Any, Sequence
 import tensorflow.compat.v1 as tf
 from google.protobuf import text_format
 
-from mxrec.checkpoint.storage import paths, remote, upkeep
+from mxrec.checkpoint.storage import paths, prefixes, remote, upkeep
+
+_LOG = logging.getLogger("mxrec")
 
 
 def read(folder: str, name: str | None) -> Any:
@@ -43,10 +47,36 @@ def _state_of(names: list[str]) -> Any:
     return tf.train.generate_checkpoint_state_proto("/", names[-1], names)
 
 
-def encode(folder: str, prefixes: Sequence[str]) -> bytes:
+def encode(folder: str, listed: Sequence[str]) -> bytes:
     """The file for these checkpoints, of which the last is the latest."""
-    names = [os.path.relpath(prefix, folder) for prefix in prefixes]
+    names = [os.path.relpath(prefix, folder) for prefix in listed]
     return text_format.MessageToString(_state_of(names)).encode()
+
+
+def warn_of_a_fresh_start(folder: str, name: str) -> None:
+    """For a saver that has restored nothing, and is about to replace the folder's file."""
+    with contextlib.suppress(ValueError):
+        state = read(folder, name)
+        if state is not None:
+            _LOG.warning(
+                "%s was there already, and this saver has restored nothing. To resume, use "
+                "mxrec.Saver.latest_checkpoint: tf.train's gives None for a URL that "
+                "TensorFlow cannot reach",
+                state.model_checkpoint_path,
+            )
+
+
+def abandoned_first(listed: Sequence[str]) -> list[str]:
+    """A saver's checkpoints in the order in which `max_to_keep` should remove them."""
+    return sorted(listed, key=lambda prefix: not _is_abandoned(prefix))
+
+
+def _is_abandoned(prefix: str) -> bool:
+    abandoned = prefixes.folder_of(prefix).abandoned_steps()
+    with contextlib.suppress(ValueError, OSError):
+        found = prefixes.tables_of(prefix) if abandoned else None
+        return found is not None and found[0] in abandoned
+    return False
 
 
 class Books:
@@ -59,6 +89,11 @@ class Books:
     def __init__(self) -> None:
         self.listed: dict[str, float] = {}
         self._spared_at = time.time()
+
+    def recover(self, urls: Sequence[str]) -> None:
+        """Lists those of these checkpoints that exist, and no others."""
+        now = time.time()
+        self.listed = {url: self.listed.get(url, now) for url in urls if prefixes.is_prefix(url)}
 
     def record(self, prefix: str, state_path: str, saver_def: Any, meta_suffix: str) -> None:
         """Makes a checkpoint the latest, and removes those that are then too many."""

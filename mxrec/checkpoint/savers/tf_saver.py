@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import logging
 import numbers
 import os
 import tempfile
-import time
 from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -17,11 +14,9 @@ from mxrec.checkpoint.load.matching import Matching
 from mxrec.checkpoint.save import states
 from mxrec.checkpoint.save.variables import Numbering, Variables, check_prefix
 from mxrec.checkpoint.savers.with_variables import Pairs, global_step_of
-from mxrec.checkpoint.storage import files, paths, prefixes, trees
+from mxrec.checkpoint.storage import files, paths, trees
 from mxrec.runtime import checks, compat
 from mxrec.table.table import StaticEmbTable, inner_of
-
-_LOG = logging.getLogger("mxrec")
 
 
 class Saver(tf.train.Saver):
@@ -133,7 +128,9 @@ class Saver(tf.train.Saver):
                 return plain_save(idle, at, number, latest_filename, **options)
 
             def record() -> None:
-                self._put_abandoned_first()
+                reordered = states.abandoned_first(self.last_checkpoints)
+                if reordered != self.last_checkpoints:
+                    self.recover_last_checkpoints(reordered)
                 if not paths.is_url(path):
                     keep_books(path, write_state=write_state, **of_meta_graph)
                     return
@@ -141,7 +138,8 @@ class Saver(tf.train.Saver):
                     keep_books(os.path.join(local, name), write_state=False, **of_meta_graph)
                     trees.upload(local, folder)
                 if state_name:
-                    self._warn_of_a_fresh_start(folder, state_name)
+                    if not self._has_a_past:
+                        states.warn_of_a_fresh_start(folder, state_name)
                     state_path = os.path.join(folder, state_name)
                     self._at_urls.record(prefix, state_path, self.saver_def, meta_graph_suffix)
 
@@ -158,17 +156,6 @@ class Saver(tf.train.Saver):
             saved = self._pairs.save(sess, describe, spare_just_loaded=True).prefix
         self._has_a_past = True
         return saved
-
-    def _warn_of_a_fresh_start(self, folder: str, state_name: str) -> None:
-        with contextlib.suppress(ValueError):
-            state = None if self._has_a_past else states.read(folder, state_name)
-            if state is not None:
-                _LOG.warning(
-                    "%s was there already, and this saver has restored nothing. To resume, use "
-                    "mxrec.Saver.latest_checkpoint: tf.train's gives None for a URL that "
-                    "TensorFlow cannot reach",
-                    state.model_checkpoint_path,
-                )
 
     @staticmethod
     def latest_checkpoint(
@@ -202,22 +189,13 @@ class Saver(tf.train.Saver):
 
     def recover_last_checkpoints(self, checkpoint_paths: Sequence[str]) -> None:
         """Makes the checkpoints of an earlier run count towards `max_to_keep`."""
-        urls = [_check_prefix(path) for path in checkpoint_paths if paths.is_url(path)]
-        known, now = self._at_urls.listed, time.time()
-        self._at_urls.listed = {url: known.get(url, now) for url in urls if prefixes.is_prefix(url)}
+        self._at_urls.recover([_check_prefix(p) for p in checkpoint_paths if paths.is_url(p)])
         super().recover_last_checkpoints([p for p in checkpoint_paths if not paths.is_url(p)])
 
     def _write(self, sess: tf.Session, prefix: str) -> None:
         if self._filler is not None:
             sess.run(self._filler.initializer)
         sess.run(self.saver_def.save_tensor_name, {self.saver_def.filename_tensor_name: prefix})
-
-    def _put_abandoned_first(self) -> None:
-        """`max_to_keep` removes checkpoints from the front of the list."""
-        listed = self.last_checkpoints
-        reordered = sorted(listed, key=lambda prefix: not _is_abandoned(prefix))
-        if reordered != listed:
-            self.recover_last_checkpoints(reordered)
 
     def restore(
         self,
@@ -297,11 +275,3 @@ def _step(sess: tf.Session, global_step: Any) -> tuple[int, Numbering]:
         return of_graph or 0, Numbering.NONE
     step = int(global_step if isinstance(global_step, numbers.Integral) else sess.run(global_step))
     return step, Numbering.STEPS if step == of_graph else Numbering.OWN
-
-
-def _is_abandoned(prefix: str) -> bool:
-    abandoned = prefixes.folder_of(prefix).abandoned_steps()
-    with contextlib.suppress(ValueError, OSError):
-        found = prefixes.tables_of(prefix) if abandoned else None
-        return found is not None and found[0] in abandoned
-    return False
