@@ -178,13 +178,13 @@ class UpdatableTable(FrozenTable):
         nothing = self._zeros(tf.minimum(total, 0))
         with tf.control_dependencies([swapped]):
             freed = _after(self.variables["staged"].assign(nothing, read_value=False), 0)
-            overlay = self._overlay()
             ids, _ = tf.raw_ops.LookupTableExportV2(
-                table_handle=overlay, Tkeys=tf.int64, Tvalues=tf.int64
+                table_handle=self._overlay(), Tkeys=tf.int64, Tvalues=tf.int64
             )
 
         def remove(start: tf.Tensor) -> tf.Tensor:
-            stop = start + _REMOVED_AT_ONCE
+            # With a handle from outside the loop, TensorFlow's optimizer logs errors of its types.
+            overlay, stop = self._overlay(), start + _REMOVED_AT_ONCE
             removal = tf.raw_ops.LookupTableRemoveV2(table_handle=overlay, keys=ids[start:stop])
             return _after(removal, stop)
 

@@ -88,7 +88,7 @@ def test_exports_give_the_outputs_of_their_models_without_mxrec(tmp_path):
     assert stored_variables(tmp_path / "a") == sorted([[1], [4, 1], *table])
 
 
-def test_an_updatable_export_follows_the_layers_saves(tmp_path):
+def test_an_updatable_export_follows_the_layers_saves(tmp_path, capfd):
     ids = keras.Input((), dtype="int64", name="ids")
     layer = layers.Embedding(2, 16, name="item", weights=([7, 8], [[1.0, 2.0], [3.0, 4.0]]))
     model, saver = keras.Model(ids, {"rows": layer(ids)}), mxrec.EmbeddingTableSaver([layer.params])
@@ -111,6 +111,7 @@ def test_an_updatable_export_follows_the_layers_saves(tmp_path):
             assert live.refresh() == Follower(call, "it", tmp_path / "ckpt").refresh() == step
             for rows in (live.predict(ids=asked)["rows"], loaded.serve(asked)["rows"]):
                 assert_close(rows, [[1, 2], [0, 0], [step, 0.5]])
+    assert "error: " not in capfd.readouterr().err  # From TensorFlow's optimizer.
 
 
 class Traced(keras.Model):
