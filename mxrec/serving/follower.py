@@ -15,7 +15,7 @@ from typing import Any, Callable
 import numpy as np
 
 from mxrec.checkpoint.offline import changes, reading
-from mxrec.checkpoint.storage import remote
+from mxrec.checkpoint.storage import paths, remote
 from mxrec.checkpoint.storage.manifest import StoredTable
 from mxrec.checkpoint.storage.opening import Opened, Place
 from mxrec.runtime import checks
@@ -48,7 +48,10 @@ class Follower:
     _arranging = threading.Lock()
 
     def __init__(self, call: protocol.Call, label: str, save_path: Any) -> None:
-        self._call, self.label, self._path = call, label, Place(save_path).path
+        path = paths.check("save_path", save_path)
+        # A store that is down must not keep a server from starting, so it is not asked yet.
+        self._path = path if paths.is_url(path) else paths.absolute(Place(path).path)
+        self._call, self.label = call, label
         self._turn = threading.Lock()
         self._reported = ""
 

@@ -133,6 +133,7 @@ class LiveModel:
         Raises:
           ValueError: that step is damaged, lacks a table or has another dimension. The model goes
             on serving what it had.
+          OSError: the disk or the store failed.
         """
         try:
             return self._follower.refresh()

@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterator, Mapping, Tuple
 import tensorflow.compat.v1 as tf
 
 from mxrec.checkpoint import signals
-from mxrec.checkpoint.coordination import sharing
+from mxrec.checkpoint.coordination import sharing, turns
 from mxrec.checkpoint.storage import paths, trees, upkeep
 from mxrec.distributed import lockstep, world
 from mxrec.runtime import checks
@@ -65,6 +65,7 @@ def publish(
     assets_extra: Any,
 ) -> None:
     """Collective. The folder appears complete or not at all, since servers watch for it."""
+    turns.wait(raising=False)  # An export can be at a step only once that has been written.
     prepared: list[tuple[str, dict[Path, str], Servable]] = []
 
     def check() -> dict[str, Any]:

@@ -5,12 +5,15 @@ import queue
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 import tensorflow as tf2
 import tensorflow.compat.v1 as tf
 
+from mxrec.checkpoint.coordination import turns
+from mxrec.checkpoint.storage import remote, upkeep
 from mxrec.serving import LiveModel, follower, protocol
 from tests.driver import INT64_MAX, INT64_MIN
 from tests.environment import needs_eager, newest_only, oldest_and_newest
@@ -83,6 +86,48 @@ def test_an_export_of_changed_tables_is_at_no_step(native_sess, tmp_path, change
         job.assert_served(model.predict)
         assert model.refresh() == 1
         job.assert_served(model.predict, 1)
+
+
+@newest_only
+def test_an_export_waits_for_a_save_and_is_at_its_step(native_sess, tmp_path, monkeypatch):
+    job, awaited = Job(native_sess, tmp_path / "ckpt"), threading.Event()
+    job.churn()
+    publish, wait = upkeep.publish, turns.wait
+    monkeypatch.setattr(upkeep, "publish", lambda *a: awaited.wait(60) and publish(*a))
+    job.saver.save(native_sess, job.folder, 1, wait=False)
+    monkeypatch.setattr(turns, "wait", lambda **k: awaited.set() or wait(**k))
+    try:
+        path = job.export(tmp_path / "export", updatable=True)
+    finally:
+        awaited.set()
+    with LiveModel(path, job.folder, None) as model:
+        assert model.step == 1
+
+
+@newest_only
+def test_it_starts_while_the_store_is_down_and_outlives_a_chdir(
+    native_sess, tmp_path, warnings_logged, monkeypatch
+):
+    job = Job(native_sess, f"memory://{tmp_path.name}/ckpt")
+    job.churn()
+    job.save(1)
+    path = job.export(tmp_path / "export", updatable=True)
+    job.churn()
+    job.save(2)
+    with mock.patch.object(remote, "_connected", side_effect=TimeoutError):
+        model = LiveModel(path, job.folder, 3600)
+        job.assert_served(model.predict, 1)
+        with pytest.raises(OSError, match="ckpt.*TimeoutError"):
+            model.refresh()
+    with model:
+        assert model.refresh() == 2 and "keeps its rows" in warnings_logged[0]
+
+    monkeypatch.chdir(tmp_path)
+    with LiveModel(path, "local", None) as model:
+        monkeypatch.chdir(path)
+        job.folder = tmp_path / "local"
+        job.save(3)
+        assert model.refresh() == 3
 
 
 @oldest_and_newest

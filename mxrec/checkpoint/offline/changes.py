@@ -76,7 +76,7 @@ def read_changes(
     ...     for step in (1, 2):
     ...         _ = sess.run(table.upsert([10 * step], [[0.5]]))
     ...         _ = saver.save(sess, "ckpt", step, incremental=True)
-    >>> [array.tolist() for array in mxrec.checkpoint.read_changes("ckpt", "item", 1)]
+    >>> [array.tolist() for array in mxrec.read_changes("ckpt", "item", 1)]
     [[20], [[0.5]], []]
     """
     name, since = check_name(name), checks.integer("since", since, 0, MOST_STEP)
