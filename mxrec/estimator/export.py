@@ -26,7 +26,7 @@ from mxrec.checkpoint.storage.opening import Opened, Place
 from mxrec.estimator import internals
 from mxrec.estimator.warm_start import exported_tables
 from mxrec.lookup.reader import Read, substituting
-from mxrec.runtime import compat
+from mxrec.runtime import checks, compat
 from mxrec.serving import frozen, pruning, updatable
 from mxrec.serving.layouts import Options, Source
 from mxrec.serving.publishing import GRAPH_FILES
@@ -87,11 +87,15 @@ class Export:
         names = [table.name for table in get_existing_tables()]
 
         def restore(sess: tf.Session, prefix: Any) -> None:
-            tf.train.Saver.restore(of_model, sess, prefix)
             place = Place(os.fsdecode(prefix), "checkpoint_path")
+            if paths.is_url(place.path) and not place.is_prefix:
+                raise checks.refuse("checkpoint_path", "a checkpoint's prefix", place.path)
+            with trees.local_prefix(place.path) as local:
+                tf.train.Saver.restore(of_model, sess, local)
+                is_export = bool(exported_tables(local))
             if not self._frozen:
                 return
-            if exported_tables(place.path):
+            if is_export:
                 raise ValueError(
                     f"there is no checkpoint to export, only the export {place.path} to warm-start "
                     "from; call train first"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
 import re
 import time
+import weakref
 from typing import Any, Sequence
 
 import numpy as np
@@ -17,6 +19,8 @@ from mxrec.checkpoint.coordination import turns
 from mxrec.checkpoint.format.header import FORMAT, GROUPS, Header
 from mxrec.checkpoint.load.all_ranks import Loading
 from mxrec.checkpoint.load.matching import Matching
+from mxrec.checkpoint.savers.tf_saver import Saver
+from mxrec.checkpoint.storage import paths, prefixes, trees
 from mxrec.distributed import lockstep
 from mxrec.runtime import checks
 from mxrec.serving import layouts
@@ -61,8 +65,18 @@ class WarmStart:
         self._prefix = lockstep.on_first(
             "warm start: finding the checkpoint", lambda: _prefix(settings.ckpt_to_initialize_from)
         )
+        # TensorFlow reads the variables, and may not reach a URL.
+        stack = contextlib.ExitStack()
+        weakref.finalize(self, stack.close)
+        self._local = self._prefix
+
+        def fetch() -> None:
+            self._local = stack.enter_context(trees.local_prefix(self._prefix))
+
+        if is_at_url(self._prefix):
+            lockstep.together("warm start: fetching the variables", fetch)
         self.rest = settings._replace(
-            ckpt_to_initialize_from=self._prefix, var_name_to_prev_var_name=renamed
+            ckpt_to_initialize_from=self._local, var_name_to_prev_var_name=renamed
         )
 
     def run(self, sess: tf.Session) -> None:
@@ -79,7 +93,7 @@ class WarmStart:
             kinds.setdefault(kind, []).append(table)
         for (trainable, keep_state), tables in kinds.items():
             missing = self._own.missing if trainable else "empty"
-            if exported_tables(self._prefix):
+            if exported_tables(self._local):
                 for table in tables:
                     read = functools.partial(self._from_export, table, sess, missing)
                     lockstep.together("warm start: reading the export", read)
@@ -93,7 +107,7 @@ class WarmStart:
 
     def _from_export(self, table: StaticEmbTable, sess: tf.Session, missing: str) -> None:
         """An export has ids and rows alone, so the rest starts anew."""
-        stored = exported_tables(self._prefix)
+        stored = exported_tables(self._local)
         name = self._renamed.get(table.name, table.name)
         if name == table.name and name not in stored:
             name = self._own.formerly.get(name, name)
@@ -110,7 +124,7 @@ class WarmStart:
                 "warm-start from a checkpoint",
                 *(checks.about(table.name), self._prefix, stored[name].quantize),
             )
-        load = functools.partial(tf.train.load_variable, self._prefix)
+        load = functools.partial(tf.train.load_variable, self._local)
         ids, rows = layouts.stored_rows(name, stored[name], load)
         lengths = {**dict.fromkeys(GROUPS, 0), "rows": len(ids)}
         header = Header(rows.shape[1], len(ids), NO_PROGRESS, lengths)
@@ -143,4 +157,25 @@ def _matches(patterns: Sequence[str], table: StaticEmbTable, ending: str) -> boo
 
 def _prefix(source: Any) -> str:
     path = os.fsdecode(source)
-    return (os.path.isdir(path) and tf.train.latest_checkpoint(path)) or path
+    if not is_at_url(path):
+        return (os.path.isdir(path) and tf.train.latest_checkpoint(path)) or path
+    path = paths.check("warm_start_from", path)
+    for prefix in (path, f"{path}/variables/variables"):
+        if prefixes.is_prefix(prefix):
+            return prefix
+    latest = Saver.latest_checkpoint(path)
+    if latest is None:
+        raise checks.refuse("warm_start_from", "a checkpoint, its folder or an export", path)
+    return latest
+
+
+def is_at_url(source: Any) -> bool:
+    """Whether this `warm_start_from`, or these settings, name a URL that fsspec can open.
+
+    Any other is left to TensorFlow, which may have a driver of its own.
+    """
+    path = os.fsdecode(getattr(source, "ckpt_to_initialize_from", source))
+    try:
+        return paths.is_url(paths.check("warm_start_from", path))
+    except ValueError:
+        return False

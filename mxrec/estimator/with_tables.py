@@ -17,7 +17,7 @@ from mxrec.checkpoint.savers.with_variables import Pairs
 from mxrec.distributed import lockstep
 from mxrec.estimator import internals, ranks
 from mxrec.estimator.export import Export
-from mxrec.estimator.warm_start import WarmStart
+from mxrec.estimator.warm_start import WarmStart, is_at_url
 from mxrec.lifecycle import get_rank_id, get_rank_size
 from mxrec.lookup.embeddings import get_sparse_embedding
 from mxrec.runtime import checks
@@ -78,6 +78,9 @@ class WithTables(internals.EstimatorHooks):
         self._export_options = Options.checked(updatable, quantize)
         self._exporting: Export | None = None
         self._has_warned = False
+        source = keywords.get("warm_start_from")
+        if isinstance(source, (str, bytes)) and is_at_url(source):  # TensorFlow would look there.
+            keywords["warm_start_from"] = tf.estimator.WarmStartSettings(source)
         super().__init__(*arguments, **keywords)
         check_restorable("model_dir", self.model_dir)
         _check_config(self.config)
@@ -150,6 +153,11 @@ class WithTables(internals.EstimatorHooks):
     def _warm_start(self, saver: Saver) -> WarmStart | None:
         if self._given_warm_start is None:
             return None
+        if is_at_url(self._given_warm_start) and lockstep.on_first(
+            "warm start: looking for a checkpoint",
+            lambda: tf.train.latest_checkpoint(self.model_dir),
+        ):
+            return None  # That takes its place, so nothing is fetched.
         return WarmStart(self._given_warm_start, get_existing_tables(), matching_of(saver))
 
     def _warn_of_training_lookups(self) -> None:

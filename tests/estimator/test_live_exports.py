@@ -8,6 +8,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import mxrec
+from mxrec.checkpoint.storage import trees
 from tests.driver import assert_close
 from tests.environment import oldest_and_newest
 from tests.estimator.models import ALL, DIM, FIRST, IDS, examples, inputs, make, receiver, scores
@@ -71,3 +72,24 @@ def test_an_export_with_a_sparse_input_goes_to_a_url(start, tmp_path):
         indices = np.stack([ALL, 0 * ALL], axis=1)
         answer = model.predict(ids_indices=indices, ids_values=ALL, ids_dense_shape=[IDS, 1])
     assert_close(answer["score"], scores(estimator))
+
+
+@oldest_and_newest
+def test_warm_starts_and_checkpoints_at_a_url(start, tmp_path):
+    start()
+    first, url = make(tmp_path / "run").train(inputs(*examples(1))), f"memory://{tmp_path.name}"
+    trees.upload(tmp_path / "run", f"{url}/run")
+    prefix, expected = f"{url}/run/model.ckpt-6", scores(first)
+    other = make(tmp_path / "other")
+    assert_close(scores(other, checkpoint_path=prefix), expected)
+    export = other.export_saved_model(f"{url}/exports", receiver, checkpoint_path=prefix)
+    for source in (f"{url}/run", export):
+        assert_close(scores(make(tmp_path / "other", warm_start_from=source)), expected)
+
+    second = make(tmp_path / "second", warm_start_from=tf.estimator.WarmStartSettings(prefix))
+    weights = first.get_variable_value("weights")
+    second.train(inputs([IDS], np.float32([FIRST * weights.sum()])), steps=1)  # With no error.
+    trees.remove(f"{url}/run")
+    assert_close(scores(second), expected)  # It has its own checkpoint by now.
+    with pytest.raises(ValueError, match="warm_start_from must be a checkpoint.*/run"):
+        scores(make(tmp_path / "other", warm_start_from=f"{url}/run"))
