@@ -31,7 +31,7 @@ def _step(layer: Any, optimizer: Any, ids: Any) -> Callable[[], Any]:
 
 
 def many_features(scratch: Path, toy: bool) -> list[Figure]:
-    """A Keras step on 26 features of 4,096 ids each, with Adam, against one layer on all the ids."""
+    """A Keras step on 26 features of 4,096 ids, with Adam, against one layer on all of them."""
     import keras
 
     from mxrec.keras import Optimizer

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import weakref
-from typing import Any, Sequence
+from typing import Any, Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -151,6 +151,12 @@ class Anchor:
 def anchor_of(variable: Any) -> Anchor | None:
     """None for an ordinary variable."""
     return getattr(variable, "stands_for_rows", None)
+
+
+def receipts_among(pairs: Iterable[tuple[Any, Any]]) -> dict[Anchor, tf.Tensor]:
+    """Of pairs of a gradient and a variable, those of tables that have a gradient."""
+    found = ((anchor_of(variable), gradient) for gradient, variable in pairs)
+    return {anchor: gradient for anchor, gradient in found if anchor and gradient is not None}
 
 
 @tf.RegisterGradient("MxrecWatch")

@@ -50,7 +50,7 @@ class EmbeddingCollection(keras.layers.Layer):
             setattr(self, _attribute(feature), layers[feature])
         for layer in {id(layer): layer for layer in layers.values()}.values():
             layer.rows.collections += 1
-        if not self.trainable:
+        if not keywords.get("trainable", True):
             self.trainable = False  # Which reaches the layers, now that they are here.
 
     @property

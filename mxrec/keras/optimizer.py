@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from mxrec import distributed
 from mxrec.keras import replicas, versions, weight
-from mxrec.keras.anchor import Anchor, anchor_of
+from mxrec.keras.anchor import Anchor, anchor_of, receipts_among
 from mxrec.keras.step import CLIPPING, Step
 from mxrec.keras.versions import IS_KERAS_3, keras
 from mxrec.runtime import checks, state
@@ -48,7 +48,7 @@ class Optimizer(versions.ClippingHook):
     array([[3., 4.]], dtype=float32)
     """
 
-    wrapped_class: type
+    wrapped_class: Any
     _op = "mean"
     _is_loaded = _is_in_step = _is_scaled = _is_scaled_in_step = False
 
@@ -144,7 +144,7 @@ class _Training(_Wrapped):
         if scaled and not self._is_scaled_in_step:
             weight.refuse_scale_of_each_rank("")
         self._start_in_step(variables)
-        given = {anchor_of(v): g for g, v in pairs if anchor_of(v) and g is not None}
+        given = receipts_among(pairs)
         dense = [(gradient, variable) for gradient, variable in pairs if not anchor_of(variable)]
         if _ranks() > 1:
             dense = distributed.allreduce_gradients(dense, self._op)

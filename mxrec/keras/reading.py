@@ -48,7 +48,7 @@ def read(features: Sequence[Feature], now: Any, training: Any) -> list[Any]:
         queries = [_query(feature, now, training, guessed) for feature in features]
         waits = not tf.executing_eagerly() and not is_substituted()
         earlier = [each.layer.rows.anchor.earlier_updates() for each in features if waits]
-        results = {}
+        results: dict[int, Any] = {}
         for group in _groups(queries):
             with tf.control_dependencies(earlier), replicas.admitting_together(group):
                 results.update(zip(map(id, group), answer(group)))

@@ -119,6 +119,9 @@ class Ledger:
         op = getattr(tensor, "op", None) if isinstance(tensor, tf.Tensor) else None
         if op is None:
             return None
+        if op.type == "Placeholder":  # A branch of `tf.cond` has captured it, if anything has.
+            outer = [outer for outer, own in getattr(op.graph, "captures", ()) if own is tensor]
+            return self._terms(outer[0], factor) if outer else None
         if op.type == "PyFuncStateless":
             return [(op, factor)] if op.get_attr("token") in self._applied_in_graph else None
         if op.type == "IdentityN":
@@ -133,9 +136,7 @@ class Ledger:
             if right.shape.rank == 0:
                 constant = float(tf.get_static_value(right)) if right.op.type == "Const" else 0
                 by = constant or right
-                return self._terms(
-                    _outermost(left), factor * by if op.type == "Mul" else factor / by
-                )
+                return self._terms(left, factor * by if op.type == "Mul" else factor / by)
         return None
 
     def _enter(self, claim: Claim, keep: bool) -> np.ndarray:
@@ -148,13 +149,8 @@ class Ledger:
             place = self.next_place
             self.next_place = (place + 1) % PLACES
             receipt[[place, PLACES + place]] = _UNIT * self._random.uniform(1, 2), norm
+            amount, norm = receipt[[place, PLACES + place]].tolist()  # As they were rounded.
             self._entries.pop(place, None)
             if keep:
-                self._entries[place] = _Entry(*receipt[[place, PLACES + place]].tolist(), claim)
+                self._entries[place] = _Entry(amount, norm, claim)
         return receipt
-
-
-def _outermost(tensor: tf.Tensor) -> tf.Tensor:
-    """What a branch of `tf.cond` has captured, as the function around it knows it."""
-    captures = getattr(tensor.graph, "captures", ()) if tensor.op.type == "Placeholder" else ()
-    return next((outer for outer, inner in captures if inner is tensor), tensor)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import logging
 import weakref
@@ -175,7 +176,7 @@ class Checkpoint(keras.callbacks.Callback):
         return int(versions.counter(versions.inside(self.model.optimizer)).numpy())
 
     def _save(self) -> None:
-        arrays = {"epochs": np.int64(self._epochs)}
+        arrays: dict[str, Any] = {"epochs": np.int64(self._epochs)}
         variables = {"model": _dense_weights(self.model), "optimizer": _optimizer_state(self.model)}
         if len(variables["model"]) > self._weights_at_start:
             self._weights_at_start = len(variables["model"])
@@ -203,8 +204,10 @@ class Checkpoint(keras.callbacks.Callback):
 def _dense_weights(model: Any) -> list[Any]:
     """By layer, so that freezing one does not change their order."""
     holders_in(model)  # It refuses what is no model.
-    layers = versions.sublayers(model)[::-1]
-    weights = {id(each): each for layer in layers for each in layer.weights}
+    weights = {}
+    for layer in reversed(versions.sublayers(model)):
+        with contextlib.suppress(ValueError):  # Keras 2 raises it for a model that is not built.
+            weights.update({id(each): each for each in layer.weights})
     return [each for each in weights.values() if not anchor_of(each)]
 
 
@@ -230,7 +233,7 @@ def _as_table(arrays: dict[str, Any]) -> StaticEmbTable:
     np.savez(file, **arrays)
     data = np.frombuffer(np.int64(file.tell()).astype("<i8").tobytes() + file.getvalue(), np.uint8)
     triples = np.pad(data, (0, -len(data) % (3 * _WIDTH))).reshape(-1, _WIDTH, 3)
-    rows = tf.Variable(triples @ np.float32([1, 2**8, 2**16]))
+    rows = tf.Variable(triples @ np.array([1, 2**8, 2**16], np.float32))
     distributed.broadcast_variables([rows])
     arguments = {"dimension": _WIDTH, "device_vocabulary_size": len(triples), "initializer": 0.0}
     table = unlisted_table(make_spec(_DENSE_TABLE, arguments))

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from mxrec.keras import callers, receipts, replicas, versions
-from mxrec.keras.anchor import Anchor, anchor_of
+from mxrec.keras.anchor import Anchor, receipts_among
 from mxrec.keras.step import CLIPPING, Step
 from mxrec.keras.tracking import KerasVariableHooks
 from mxrec.keras.versions import IS_KERAS_3, keras
@@ -110,8 +110,7 @@ def _take_step(
 
     `optimizers` are those that are running, innermost first.
     """
-    found = ((anchor_of(variable), gradient) for gradient, variable in pairs)
-    given = {each: gradient for each, gradient in found if each and gradient is not None}
+    given = receipts_among(pairs)
     if anchor is not next(iter(given)):
         return
     about, inner, factor = anchor.table.about, optimizers[0], 1.0

@@ -120,9 +120,37 @@ def test_the_saves_of_keras_2_that_would_leave_rows_behind_are_refused(tmp_path)
 
 @pytest.mark.skipif(IS_KERAS_3, reason="the tests of Keras 3 have these")
 @pytest.mark.parametrize("patience", [1, 9])
-def test_early_stopping_in_keras_2_restores_rows_when_it_restores_weights(patience):
+def test_early_stopping_in_keras_2_restores_rows_when_it_restores_weights(
+    patience, warnings_logged
+):
     models = adam_twins()
     for model, kind in zip(models, (callbacks.EarlyStopping, keras.callbacks.EarlyStopping)):
         stopping = kind("loss", 1e9, patience, restore_best_weights=True)
         fit(model, epochs=3, callbacks=[stopping])
     assert_twins(*models)
+    assert warnings_logged == []
+    fit(
+        models[0],
+        epochs=3,
+        callbacks=[keras.callbacks.EarlyStopping("loss", 1e9, 1, restore_best_weights=True)],
+    )
+    assert "mxrec.keras.callbacks.EarlyStopping" in warnings_logged[0]
+
+
+def test_the_callback_warns_where_a_job_would_not_resume(tmp_path, warnings_logged):
+    def unbuilt():
+        model = keras.Sequential([our_layer(), keras.layers.Flatten(), keras.layers.Dense(1)])
+        model.compile(mxrec.keras.Optimizer("sgd"), "mse", run_eagerly=True)
+        return model
+
+    first, second, checkpoint = unbuilt(), unbuilt(), callbacks.Checkpoint(tmp_path)
+    fit(first, epochs=2, callbacks=[checkpoint])
+    assert len(warnings_logged) == 1 and "call the model once" in warnings_logged[0]
+    with pytest.raises(ValueError, match="call a subclassed one once"):
+        checkpoint.restore(second)
+    second(IDS)
+    assert checkpoint.restore(second) == 2
+    assert_close(second(IDS), first(IDS))
+    second.compile(mxrec.keras.Optimizer("sgd"), "mse", run_eagerly=True)
+    fit(second, callbacks=[checkpoint])
+    assert "another folder" in warnings_logged[1]

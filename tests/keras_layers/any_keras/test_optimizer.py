@@ -179,3 +179,10 @@ def test_a_config_keeps_the_wrapper(scaled):
     assert type(versions.inside(copy)) is type(inner) and isinstance(copy, Optimizer)
     assert versions.inside(copy).get_config() == inner.get_config()
     assert inner.get_config()["mxrec"]["op"] == "sum"
+
+
+def test_clipping_is_refused_for_a_layer_that_accumulates_by_itself():
+    model = around(our_layer(optimizer=mxrec.SGDOptimizer(1.0, accumulation_steps=2)))
+    model.compile(Optimizer(optimizers.SGD(clipnorm=1.0)), "mse")
+    with pytest.raises(ValueError, match="clipnorm cannot clip.*gradient_accumulation_steps"):
+        step(model)
