@@ -60,7 +60,7 @@ class Optimizer(versions.ClippingHook):
             raise checks.refuse("optimizer", "a Keras optimizer", optimizer)
         inner = versions.inside(optimizer)
         for each in (inner, optimizer):
-            kind = each.wrapped_class if isinstance(each, Optimizer) else type(each)
+            kind: Any = each.wrapped_class if isinstance(each, Optimizer) else type(each)
             object.__setattr__(each, "__class__", _wrapping(kind))
             vars(each)["_op"] = op
         if inner is not optimizer:
