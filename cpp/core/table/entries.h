@@ -4,11 +4,11 @@
 //   reads    zeros   default_value      a slot's row         zeros
 //   for      holes   ids with no row    the ids with rows    padding, to a size that holds still
 //
-// A step reads that matrix once, expands it to the batch, and trains it on its own gradient.
+// A step reads that matrix once, expands it to the batch, and trains it on its own gradient. The
+// ids are in the order in which they first occur, so both of those go through it mostly in order.
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "core/table/plan.h"
 
@@ -21,7 +21,7 @@ class Entries {
   // The plan must be resolved, and must outlive this.
   explicit Entries(Plan& plan);
 
-  int64_t used() const { return firsts_.back(); }
+  int64_t used() const { return used_; }
 
   // Writes the entry of each position of the batch, and a ticket for a gradient of `size` entries
   // into Ticket::Ints(size) numbers. The plan no longer gives slots after that.
@@ -29,7 +29,7 @@ class Entries {
 
  private:
   Plan& plan_;
-  std::vector<int32_t> firsts_;  // The first entry of each part.
+  int64_t used_;
 };
 
 }  // namespace mxrec

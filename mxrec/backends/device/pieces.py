@@ -16,6 +16,7 @@ from mxrec.backends.device.matrix import Site
 
 _PIECE_FLOATS = 2**19
 _MOST_PIECES = 16  # Each adds a copy of the rule to the graph.
+_AT_ONCE = 2  # One piece's ops are too small to share between cores.
 
 # A number for each row, and the ops that must run.
 Outcome = Tuple[tf.Tensor, List[tf.Operation]]
@@ -33,10 +34,9 @@ def run(
         return work(columns)
     rows, count = pooling.length(columns[0]), min(-(-floats // _PIECE_FLOATS), _MOST_PIECES)
     sizes = (rows + np.arange(count, dtype=np.int32)) // count
-    results = []
-    done: list[tf.Operation] = []
+    outcomes: list[Outcome] = []
     for piece in zip(*(tf.split(column, sizes, num=count) for column in columns)):
-        with tf.control_dependencies(done):
-            result, done = work(piece)
-        results.append(result)
-    return tf.concat(results, 0), done
+        with tf.control_dependencies(outcomes[-_AT_ONCE][1] if len(outcomes) >= _AT_ONCE else []):
+            outcomes.append(work(piece))
+    results, done = zip(*outcomes)
+    return tf.concat(results, 0), [op for ops in done[-_AT_ONCE:] for op in ops]
