@@ -12,9 +12,12 @@ from typing import AbstractSet, Iterable, Iterator
 import tensorflow.compat.v1 as tf
 
 from mxrec.ascend import placement
-from mxrec.backends import op_types
-from mxrec.backends.device.ledger import LEDGER_COPIES, LEDGER_FETCHES, before_copies
 from mxrec.runtime import compat, scopes
+
+# The host's ops that copy a ledger (backends/device/ledger.py) at the end of a step, and those that
+# do so at any time. A meta graph leaves out these collections.
+LEDGER_COPIES = ("mxrec", "ledger copies")
+LEDGER_FETCHES = ("mxrec", "ledger fetches")
 
 _HOST_TYPES = (tf.string, tf.variant, tf.float64)
 
@@ -28,6 +31,15 @@ def host_ops_in_step(update: tf.Operation) -> list[tf.Operation]:
 def find_obstacle(graph: tf.Graph) -> str | None:
     """Why the graph needs the host in each step, or None if it does not."""
     return next(_obstacles(graph), None)
+
+
+def before_copies(updates: Iterable[tf.Operation]) -> list[tf.Operation]:
+    """What to wait for in place of some updates, so as not to wait for the host."""
+    copies, ends = tf.get_collection(LEDGER_COPIES), []
+    for op in updates:
+        passes_on = copies and (op.type == "NoOp" or op in copies)
+        ends += before_copies(op.control_inputs) if passes_on else [op]
+    return ends
 
 
 def detach_host(graph: tf.Graph) -> None:
@@ -66,7 +78,8 @@ def _obstacles(graph: tf.Graph) -> Iterator[str]:
                 yield f"its op {op.name} runs on the host"
             if _is_iterator(op) and not all(each.shape.is_fully_defined() for each in op.outputs):
                 yield f"the shapes of {op.name} are not static; batch with drop_remainder=True"
-    after_npu, after_return = set(), set()
+    after_npu: set[tf.Operation] = set()
+    after_return: set[tf.Operation] = set()
     for op in graph.get_operations():
         earlier = _earlier(op)
         on_npu = not judge.is_host(op) and not judge.is_nowhere(op)
@@ -95,14 +108,15 @@ class _Judge:
             return False
         return (
             scopes.is_on_host(op)
-            or op_types.is_ours(op.type)
+            or placement.is_ours(op)
             or op.type.startswith(("Placeholder", "PyFunc", "EagerPyFunc", "Assert", "Iterator"))
             or any(each.dtype.base_dtype in _HOST_TYPES for each in [*op.inputs, *op.outputs])
             or (self._listed is not None and op.type not in self._listed)
         )
 
     def step_of(self, update: tf.Operation) -> Iterable[tf.Operation]:
-        found, ahead = {}, [update]
+        found: dict[tf.Operation, None] = {}
+        ahead = [update]
         while ahead:
             op = ahead.pop()
             if op in self._copies:

@@ -83,7 +83,7 @@ def constants_of(graph: tf.Graph) -> set[tf.Operation]:
         else:
             is_constant = op.type == "Const" or (
                 {tensor.op in constants for tensor in op.inputs} == {True}
-                and not (op.op_def.is_stateful or _is_ours(op))
+                and not (op.op_def.is_stateful or is_ours(op))
                 and all(tensor.dtype in (tf.int32, tf.int64, tf.bool) for tensor in op.outputs)
             )
         if is_constant:
@@ -116,7 +116,7 @@ class _Judge:
                 yield Kind.HANDLE_ON_HOST
         if is_on_host(op):
             return
-        if _is_ours(op) or any(OWNER_VARIABLE in variable.name for variable in variables):
+        if is_ours(op) or any(OWNER_VARIABLE in variable.name for variable in variables):
             yield Kind.UNMARKED
         elif not runnable:
             yield Kind.UNSUPPORTED
@@ -135,7 +135,7 @@ class _Judge:
         )
 
 
-def _is_ours(op: tf.Operation) -> bool:
+def is_ours(op: tf.Operation) -> bool:
     return op.type.startswith("Mxrec")
 
 

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterable, Mapping, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.device.ledger import before_copies
+from mxrec.ascend.loops import before_copies
 from mxrec.backends.interface import Rule, Ticket
 from mxrec.lookup.embeddings import get_sparse_embedding, source_of
 from mxrec.optimizers import mistakes

@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 import mxrec
 from mxrec.ascend import adapter, loops, placement
 from mxrec.ascend.session import options_of
+from mxrec.backends.device import stamps
 from mxrec.table.table import inner_of
 from tests import model
 from tests.device.stand_in.npu import options_in
@@ -105,6 +106,17 @@ def test_a_table_that_was_left_behind_says_so(device_sess, warnings_logged):
     device_sess.run(step.assign(500))
     job.step(), job.stats()
     assert len(warnings_logged) == 1 and "resumed at step 500" in warnings_logged[0]
+
+
+@newest_only
+def test_stamps_tell_older_from_newer_where_versions_wrap_around(device_sess):
+    store = inner_of(mxrec.get_embedding_table("item", 1, 4)).store
+    device_sess.run(mxrec.get_init_hashtable_op())
+    slots, last = tf.range(4), 2.0**23
+    device_sess.run(stamps.upsert(store.matrices, slots, [last, last, 1.0, 2.0], [[7.0]] * 4))
+    extras = [[0.0], [-1.0], [0.5]]  # Zeros, default_value and first values.
+    located = stamps.Located(slots, tf.constant([last, 1, last, 1]), tf.fill([4], 2), extras)
+    assert_close(device_sess.run(stamps.read(store.matrices, located)), [[7], [0.5], [-1], [-1]])
 
 
 def _pooling_step(drop_remainder=True):

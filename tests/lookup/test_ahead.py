@@ -131,6 +131,27 @@ def test_accumulation_and_a_lookup_without_a_plan_join_in(sess):
     assert job.evict(100) == len(expected.contents())
 
 
+@newest_only
+def test_a_later_prefetch_and_saves_beside_it_change_no_number(sess, tmp_path):
+    job, expected = Job(sess, OVERLAPPING, wrap=lambda data: data.prefetch(3)), expecting(64)
+    saver = mxrec.EmbeddingTableSaver([job.table])
+    for number in range(8):
+        job.follow(expected, [number])
+        saver.save(sess, tmp_path, number, incremental=True)
+    keys, values = mxrec.read_table(tmp_path, "item")
+    assert_close(values, [expected.contents()[key] for key in keys])
+
+
+@newest_only
+def test_plans_fetch_rows_from_a_disk(native_sess, tmp_path):
+    batches = np.random.RandomState(0).randint(40, size=(20, 4))
+    tiers = {"ssd_vocabulary_size": 48, "ssd_data_path": str(tmp_path)}
+    job, expected = Job(native_sess, batches, 16, tiers), expecting(64)
+    job.follow(expected, range(20))
+    job.assert_holds(expected)
+    assert job.stats()["ssd_hits"] > 0
+
+
 def _features():
     random = np.random.RandomState(1)
     columns = {

@@ -84,7 +84,9 @@ void Index::ChangePins(const Ticket& ticket, int32_t change) {
     const int64_t start = ticket.grouping.starts[part];
     int64_t own = 0;
     for (int64_t group = start; group < start + ticket.grouping.sizes[part]; ++group) {
-      if (StillHolds(ticket, group)) own += pins_.Change(ticket.slots[group], change);
+      const bool holds =
+          IsCurrent(ticket) ? ticket.slots[group] != kAbsent : StillHolds(ticket, group);
+      if (holds) own += pins_.Change(ticket.slots[group], change);
     }
     rows += own;
   });

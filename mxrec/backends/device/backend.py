@@ -57,7 +57,7 @@ class DeviceBackend(Backend):
         with self.beside_plans():
             bags = None if splits is None else pooling.stock_bags_of(members, splits)
         with self._site.scope():
-            result = pooling.take(entries, members)
+            result = pooling.take(entries, members, self._site.in_host_memory)
             if weights is not None:
                 result *= tf.expand_dims(weights, 1)
             if splits is None:

@@ -105,7 +105,7 @@ class DeviceRestore(IndexRestore):
         self._state = mover.matrices.holding(len(progress.first_state)) or []
         self._code = rule_code(progress.rule, len(progress.first_state))
         clock = np.array([[progress.counters.get("step", 0), self._code]], np.float32)
-        mover.write(sess, mover.matrices.stamps, np.int32([mover.matrices.clock_row]), clock)
+        mover.write(sess, mover.matrices.stamps, np.array([mover.matrices.clock_row]), clock)
 
     def put_rows(self, chunk: Chunk) -> None:
         slots = self._held.put_rows(chunk)

@@ -8,21 +8,17 @@ layout.
 
 from __future__ import annotations
 
-from typing import Callable, ContextManager, Iterable
+from typing import Callable, ContextManager
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from mxrec.ascend.loops import LEDGER_COPIES, LEDGER_FETCHES
 from mxrec.backends.device.matrix import Site
 from mxrec.backends.index import OWNER_VARIABLE
 from mxrec.backends.interface import Rule
 from mxrec.runtime import scopes
 from mxrec.runtime.native import shaped
-
-# On Ascend, the host's ops that take a copy: at the end of a step, and at any time. A meta graph
-# leaves out these collections.
-LEDGER_COPIES = ("mxrec", "ledger copies")
-LEDGER_FETCHES = ("mxrec", "ledger fetches")
 
 _LETTERS, _BLOCKS, _RECENT = 24, 8, 256
 _SIZE = 3 + _LETTERS + 1 + _BLOCKS + _RECENT
@@ -95,15 +91,6 @@ class Ledger:
             copied = tf.raw_ops.AssignVariableOp(resource=self._hosts, value=new)
         tf.add_to_collection(LEDGER_COPIES, copied)
         return copied
-
-
-def before_copies(updates: Iterable[tf.Operation]) -> list[tf.Operation]:
-    """What to wait for in place of some updates, so as not to wait for the host on Ascend."""
-    copies, ends = tf.get_collection(LEDGER_COPIES), []
-    for op in updates:
-        passes_on = copies and (op.type == "NoOp" or op in copies)
-        ends += before_copies(op.control_inputs) if passes_on else [op]
-    return ends
 
 
 def _variable(name: str) -> tf.Tensor:

@@ -46,14 +46,28 @@ def sum_bags(rows: tf.Tensor, bags: tf.Tensor, splits: tf.Tensor, site: Site) ->
         return tf.unsorted_segment_sum(rows, bags, count)
 
 
-def take(rows: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+def sum_by_place(values: tf.Tensor, places: tf.Tensor, count: Any, on_cpu: bool) -> tf.Tensor:
+    """A segment sum of a matrix. TensorFlow's CPU kernel for that is slower than its scatter."""
+    if not on_cpu:
+        return tf.unsorted_segment_sum(values, places, count)
+    return tf.scatter_nd(tf.expand_dims(places, 1), values, [count, values.shape.as_list()[1]])
+
+
+def take(rows: tf.Tensor, places: tf.Tensor, on_cpu: bool = False) -> tf.Tensor:
     """`rows[places]`, whose gradient is dense. All places must be in range."""
-    with tf.get_default_graph().gradient_override_map({"GatherV2": "MxrecTake"}):
+    gradient = "MxrecTakeOnCpu" if on_cpu else "MxrecTake"
+    with tf.get_default_graph().gradient_override_map({"GatherV2": gradient}):
         return tf.raw_ops.GatherV2(params=rows, indices=places, axis=0)
 
 
 @tf.RegisterGradient("MxrecTake")
-def _take_gradient(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor | None]:
+def _take_gradient(op: tf.Operation, gradient: Any, on_cpu: bool = False) -> list[tf.Tensor | None]:
     rows, places, _ = op.inputs
     with scopes.beside_rows(op.device or None):
-        return [tf.unsorted_segment_sum(gradient, places, length(rows)), None, None]
+        gradient = shaped(tf.convert_to_tensor(gradient), op.outputs[0].shape)
+        return [sum_by_place(gradient, places, length(rows), on_cpu), None, None]
+
+
+@tf.RegisterGradient("MxrecTakeOnCpu")
+def _take_gradient_on_cpu(op: tf.Operation, gradient: Any) -> list[tf.Tensor | None]:
+    return _take_gradient(op, gradient, on_cpu=True)

@@ -114,15 +114,15 @@ def _with_host(
         located = stamps.Located.of(plan, count, count, spec.dim)
         merged = shaped(plan.members, [entries])
     with site.scope():
-        places, start = [], 0
+        places: list[tf.Tensor] = []
+        start = 0
         for each, gradient in zip(looked, values):
             own = tf.range(pooling.length(gradient)) if each.members is None else each.members
             places.append(tf.gather(merged, own + start if places else own))
             if len(places) < len(looked):
                 start += each.entries
-        sums = tf.unsorted_segment_sum(
-            joined(values), joined(places), pooling.length(located.slots)
-        )
+        rows = pooling.length(located.slots)
+        sums = pooling.sum_by_place(joined(values), joined(places), rows, site.in_host_memory)
         # The lookups must have read their rows, even if no gradient depends on them.
         with tf.control_dependencies([sums, *ready]):
             step = stepping.take_step(shard.matrices, rule, hyper, located, sums, ids, due)
