@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import traceback
-from typing import Any, Callable, ContextManager, Mapping, NoReturn, Sequence
+from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
@@ -15,12 +15,6 @@ from tensorflow.python.framework import errors_impl, ops
 Variable = tf2.Variable
 where = tf2.where
 write_scalar_summary = tf2.summary.scalar
-
-# How the names begin of the modules in which Keras and TensorFlow do these things.
-COPYING_MODULES = ("keras.src.models.", "keras.src.saving.", "keras.src.legacy.saving.")
-EXPORTING_MODULES = ("keras.src.export.", "tensorflow.python.saved_model.")
-LEGACY_H5_MODULES = ("keras.src.legacy.saving.legacy_h5_format",)
-RESTORING_MODULES = ("tensorflow.python.checkpoint.restore",)
 
 
 def op_error_type(code: int) -> type:
@@ -39,16 +33,6 @@ def in_plain_graph() -> bool:
 def in_xla() -> bool:
     """Whether a function with `jit_compile=True` is being traced. TensorFlow 2 only."""
     return tf2.__internal__.get_enclosing_xla_context() is not None
-
-
-def keras_sublayers(layer: Any) -> list[Any]:
-    """A Keras 3 layer and those in it, at any depth, each once. Only models list theirs openly."""
-    return layer._flatten_layers()
-
-
-def keras_hdf5_group(store: Any) -> Any:
-    """The group behind a layer's store once it has an entry, if the file is one of HDF5."""
-    return store._h5_entry_group if type(store).__name__ == "H5IOStore" else None
 
 
 def export_collection_as_names(key: str) -> None:
@@ -139,54 +123,3 @@ def set_control_inputs(op: tf.Operation, earlier: Sequence[tf.Operation]) -> Non
     """Replaces all that an op waits for. No session may have run it yet."""
     op._remove_all_control_inputs()
     op._add_control_inputs(earlier)
-
-
-class KerasVariableHooks:
-    """Goes before `keras.Variable` among a class's bases, which gives the two methods below."""
-
-    def tf_variable(self, value: Any) -> Any:
-        """Makes the `tf.Variable` behind it."""
-        raise NotImplementedError
-
-    def checkpoint_children(self) -> dict[str, Any]:
-        """What `tf.train.Checkpoint` saves along with it."""
-        raise NotImplementedError
-
-    def _initialize(self, value: Any) -> None:
-        super()._initialize(self.tf_variable(value))  # type: ignore[misc]
-
-    def _trackable_children(self, *_: Any, **__: Any) -> dict[str, Any]:
-        return self.checkpoint_children()
-
-
-class CheckpointHooks:
-    """Goes before a trackable base, for a class that `tf.train.Checkpoint` saves as tensors.
-
-    Such an object can be neither saved asynchronously nor put into a SavedModel.
-    """
-
-    def to_tensors(self) -> dict[str, tf.Tensor]:
-        raise NotImplementedError
-
-    def from_tensors(self, tensors: Mapping[str, tf.Tensor]) -> None:
-        raise NotImplementedError
-
-    def refuse_async_save(self) -> NoReturn:
-        raise NotImplementedError
-
-    def refuse_saved_model(self) -> NoReturn:
-        raise NotImplementedError
-
-    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
-        return self.to_tensors()
-
-    def _restore_from_tensors(self, tensors: Mapping[str, tf.Tensor]) -> None:
-        self.from_tensors(tensors)
-
-    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
-        self.refuse_async_save()
-
-    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
-        if save_type == "savedmodel":
-            self.refuse_saved_model()
-        return {}
