@@ -7,7 +7,6 @@ of ranks.
 from __future__ import annotations
 
 import argparse
-import itertools
 import sys
 import tempfile
 import time
@@ -39,44 +38,64 @@ def auc(histogram: np.ndarray) -> float:
     return float(clicks @ (np.cumsum(others) - others / 2) / (clicks.sum() * others.sum()))
 
 
+def make_tables(config: dict[str, Any]) -> dict[str, mxrec.StaticEmbTable]:
+    """Each field's table: its own, unless the config file has one named "clicks" for them all."""
+    first_values = tf.random_uniform_initializer(-0.05, 0.05)
+    if "clicks" in config.get("mxrec", {}).get("tables", {}):
+        shared = mxrec.get_embedding_table("clicks", initializer=first_values)
+        return dict.fromkeys(criteo_data.FIELD_NAMES, shared)
+    return {
+        name: mxrec.get_embedding_table(name, initializer=first_values, **config["model"]["table"])
+        for name in criteo_data.FIELD_NAMES
+    }
+
+
 class Job:
-    def __init__(self, files: list[Path], settings: dict[str, Any]) -> None:
+    def __init__(self, files: list[Path], config: dict[str, Any], steps: int | None) -> None:
+        settings, tables = config["model"], make_tables(config)
         self.save_every = settings["save_every"]
         size, place = settings["batch_size"], (mxrec.get_rank_id(), mxrec.get_rank_size())
         self.train_reader = criteo_data.Reader(files, size, False, *place)
         self.test_reader = criteo_data.Reader(files, size, True, *place)
-        self.train_input = tf.data.make_initializable_iterator(self.train_reader.dataset())
-        self.test_input = tf.data.make_initializable_iterator(self.test_reader.dataset())
-        first_values = tf.random_uniform_initializer(-0.05, 0.05)
-        table = mxrec.get_embedding_table("clicks", initializer=first_values)
+        train, test = self.train_reader.dataset(), self.test_reader.dataset()
+        if len(mxrec.get_existing_tables()) == 1:
+            train, test = (each.map(criteo_data.with_distinct_fields) for each in (train, test))
+        # A planned batch counts as looked up, so none is planned that will not run.
+        train = mxrec.look_ahead(train.take(-1 if steps is None else steps), tables)
+        self.train_input = tf.data.make_initializable_iterator(train)
+        self.test_input = tf.data.make_initializable_iterator(test)
+
+        def predict(batch: dict[str, Any], training: bool) -> tf.Tensor:
+            ids = {name: batch[name] for name in tables}
+            rows = mxrec.embedding_lookup_many(tables, ids, training=training)
+            return criteo_model.logits(batch["counts"], tf.stack(list(rows.values()), 1))
 
         batch = self.train_input.get_next()
-        logits = criteo_model.logits(batch.counts, mxrec.embedding_lookup(table, batch.ids))
-        losses = tf.nn.sigmoid_cross_entropy_with_logits(labels=batch.labels, logits=logits)
+        logits = predict(batch, training=True)
+        losses = tf.nn.sigmoid_cross_entropy_with_logits(labels=batch["labels"], logits=logits)
         loss = tf.reduce_sum(losses) / size
-        weights, [rows] = tf.get_collection(criteo_model.WEIGHTS), mxrec.get_sparse_embedding()
-        row_gradient, *gradients = tf.gradients(loss, [rows, *weights])
-        # The table sums its gradients over ranks by itself; the dense ones need an all-reduce.
-        summed = mxrec.distributed.allreduce_gradients(list(zip(gradients, weights)))
+        weights, rows = tf.get_collection(criteo_model.WEIGHTS), mxrec.get_sparse_embedding()
+        gradients = list(zip(tf.gradients(loss, weights + rows), weights + rows))
+        # Tables sum their gradients over ranks by themselves; the dense ones need an all-reduce.
+        summed = mxrec.distributed.allreduce_gradients(gradients[: len(weights)])
         self.step = tf.train.get_or_create_global_step()
         self.seen = tf.Variable(0, dtype=tf.int64, name="examples_seen", trainable=False)
         updates = [
             mxrec.AdamOptimizer(settings["row_learning_rate"]).apply_gradients(
-                [(row_gradient, rows)]
+                gradients[len(weights) :]
             ),
             tf.train.AdamOptimizer(settings["dense_learning_rate"]).apply_gradients(summed),
         ]
         with tf.control_dependencies(updates):
-            self.train_step = self.step.assign_add(1), self.seen.assign_add(batch.whole)
+            self.train_step = self.step.assign_add(1), self.seen.assign_add(batch["whole"])
 
         batch = self.test_input.get_next()
-        rows = mxrec.embedding_lookup(table, batch.ids, training=False)
-        self.test_step = batch.labels, tf.sigmoid(criteo_model.logits(batch.counts, rows))
+        self.test_step = batch["labels"], tf.sigmoid(predict(batch, training=False))
         self.histogram = tf.placeholder(tf.int64, [2, AUC_BINS])
         self.whole_histogram = mxrec.distributed.allreduce(self.histogram, "sum")
 
         self.dense_saver = tf.train.Saver(max_to_keep=3)
-        self.table_saver = mxrec.EmbeddingTableSaver([table], max_to_keep=2)
+        self.table_saver = mxrec.EmbeddingTableSaver(mxrec.get_existing_tables(), max_to_keep=2)
 
     def save(self, sess: tf.Session, folder: Path) -> None:
         """Dense weights first, so that they are there for every step that the tables complete."""
@@ -91,11 +110,11 @@ class Job:
         self.dense_saver.restore(sess, str(folder / f"dense-{step}"))
         report(f"Resumed from step {step:,}, after {sess.run(self.seen):,} examples.")
 
-    def train(self, sess: tf.Session, steps: int | None, folder: Path | None) -> None:
+    def train(self, sess: tf.Session, folder: Path | None) -> None:
         first = seen = self.train_reader.skip = sess.run(self.seen)
         sess.run(self.train_input.initializer)
         start = time.perf_counter()
-        results = itertools.islice(_until_end(sess, self.train_step, self.train_reader), steps)
+        results = _until_end(sess, self.train_step, self.train_reader)
         hidden = True if mxrec.get_rank_id() else None  # None shows it on a terminal only
         with tqdm(initial=first, unit=" examples", unit_scale=True, disable=hidden) as progress:
             for step, seen in results:
@@ -149,12 +168,12 @@ def main() -> None:
             report(f"No file was given, so this uses {SYNTHETIC_EXAMPLES:,} synthetic examples.")
             options.files = [Path(scratch, "synthetic.tsv")]
             criteo_data.write_synthetic(options.files[0], SYNTHETIC_EXAMPLES)
-        job = Job(options.files, toml.load(options.config)["model"])
+        job = Job(options.files, toml.load(options.config), options.steps)
         with tf.Session(config=mxrec.session_config()) as sess:
             sess.run([mxrec.get_init_hashtable_op(), tf.global_variables_initializer()])
             if options.checkpoint and mxrec.latest_step(options.checkpoint) is not None:
                 job.resume(sess, options.checkpoint)
-            job.train(sess, options.steps, options.checkpoint)
+            job.train(sess, options.checkpoint)
             job.evaluate(sess)
 
 

@@ -39,6 +39,11 @@ FORMS = {
     "clean": text(ROWS),
     "commas and a header": text([HEADER, *ROWS], ","),
     "semicolons and quotes": text([HEADER, *ROWS], ";", cell='"{}"'),
+    "Kaggle's, with an Id": text([["Id", *HEADER], *(["10000000", *row] for row in ROWS)], ","),
+    "an index with no name": text([["", *HEADER], *(["7", *row] for row in ROWS)], ","),
+    "columns in another order": text([row[::-1] for row in (HEADER, *ROWS)]),
+    "a column of notes": text([[*HEADER, "note"], *([*r, '"a,\n""b"""'] for r in ROWS)], ","),
+    "a header of other names": text([["y", *(f"I{n}" for n in range(13)), *HEADER[14:]], *ROWS]),
     "gzip": gzip.compress(text(ROWS).encode()),
     "gzip of UTF-16": gzip.compress(text([HEADER, *ROWS]).encode("utf-16")),
     "byte-order mark and CRLF": text(ROWS, end="\r\n").encode("utf-8-sig"),
@@ -68,6 +73,10 @@ FAULTS = {
     "line 1: field 2 must be an integer or empty, got 'nan'": text(changed(1, "nan")),
     "line 1: field 2 must be an integer or empty, got '1.000'": text(changed(1, "1.000")),
     "line 1: field 40 must be .* hexadecimal .* got 'xyz'": text(changed(39, "xyz")),
+    "must name Label once, not 0": text([["Id", *HEADER[1:]], *ROWS], ","),
+    "must name C1 once, not 2": text([[*HEADER, "c1"], *ROWS]),
+    "line 2: expected 41 fields .* got 40": text([["Id", *HEADER], *ROWS]),
+    "line 1: expected 40 fields .* got 3": text(changed(2, '"5')),
     "the file is empty": "\n",
     "ended before": gzip.compress(text(ROWS).encode())[:-12],
 }
@@ -79,13 +88,15 @@ def test_a_malformed_file_is_refused_with_the_place_and_the_cause(tmp_path, mess
         cleaned(tmp_path / "day_0", FAULTS[message])
 
 
-def test_equal_values_share_an_id_only_within_a_field(tmp_path):
+def test_in_a_shared_table_equal_values_share_an_id_only_within_a_field(tmp_path):
     (tmp_path / "day").write_text(text(ROWS))
     [batch] = batches(criteo_data.Reader([tmp_path / "day"], 8, held_out=False))
-    np.testing.assert_array_equal(batch.labels, [1, 0])
-    np.testing.assert_array_equal(batch.counts, [[5, 0, -2, *[0] * 9, 260], [0] * 13])
-    np.testing.assert_array_equal(batch.ids[0] == batch.ids[1], [True] * 2 + [False] * 24)
-    assert len(np.unique(batch.ids)) == 2 * 26 - 2
+    np.testing.assert_array_equal(batch["labels"], [1, 0])
+    np.testing.assert_array_equal(batch["counts"], [[5, 0, -2, *[0] * 9, 260], [0] * 13])
+    batch = criteo_data.with_distinct_fields(batch)
+    ids = np.stack([batch[name] for name in HEADER[14:]], 1)
+    np.testing.assert_array_equal(ids[0] == ids[1], [True] * 2 + [False] * 24)
+    assert len(np.unique(ids)) == 2 * 26 - 2
 
 
 def test_ranks_share_each_batch_and_every_tenth_example_is_held_out(tmp_path):
@@ -96,7 +107,7 @@ def test_ranks_share_each_batch_and_every_tenth_example_is_held_out(tmp_path):
     def numbers(held_out, rank=0, ranks=1, skip=0):
         reader = criteo_data.Reader(files, 6, held_out, rank, ranks)
         reader.skip = skip
-        return [batch.counts[:, 0].tolist() for batch in batches(reader)]
+        return [batch["counts"][:, 0].tolist() for batch in batches(reader)]
 
     assert numbers(True) == [[10, 20]]
     assert numbers(False, 0, 2, skip=6) == [[7, 9, 12], [14, 16, 18], [21]]

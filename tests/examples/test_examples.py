@@ -26,8 +26,8 @@ def clicks(path, saved, *arguments):
     return run_example(*click_command(path, saved), *arguments)
 
 
-def rows_by_id(folder):
-    ids, rows = mxrec.read_table(folder, "clicks")
+def rows_by_id(folder, table="C20"):
+    ids, rows = mxrec.read_table(folder, table)
     return np.sort(ids), rows[np.argsort(ids)]
 
 
@@ -35,7 +35,7 @@ def rows_by_id(folder):
 def click_log(tmp_path):
     """Seven batches to train on, of which the last has one example; and a config beside it."""
     config = changed_config("criteo", tmp_path, batch_size=150)
-    config.write_text(config.read_text().replace("2000000", "20000"))
+    config.write_text(config.read_text().replace("200000", "2000"))
     criteo_data.write_synthetic(tmp_path / "clicks.tsv", 1001)
     return tmp_path / "clicks.tsv"
 
@@ -65,13 +65,15 @@ def test_criteo_says_that_it_makes_a_file_and_learns_from_it():
 
 
 @oldest_and_newest
-def test_criteo_resumed_equals_criteo_uninterrupted(click_log, tmp_path):
+def test_criteo_with_one_table_resumed_equals_criteo_uninterrupted(click_log, tmp_path):
+    config = click_log.with_name("config.toml")
+    config.write_text(config.read_text().replace("[model.table]", "[mxrec.tables.clicks]"))
     whole = clicks(click_log, tmp_path / "whole")
     clicks(click_log, tmp_path / "halves", "--steps", 3)
     second = clicks(click_log, tmp_path / "halves")
     assert "Resumed from step 3, after 450 examples.\nTrained on 451 examples" in second
     assert second.splitlines()[-1] == whole.splitlines()[-1]
-    np.testing.assert_equal(rows_by_id(tmp_path / "halves"), rows_by_id(tmp_path / "whole"))
+    np.testing.assert_equal(*(rows_by_id(tmp_path / n, "clicks") for n in ("halves", "whole")))
 
 
 @newest_only
