@@ -290,6 +290,7 @@ def _delegated(function: str, caption: str) -> Callable[[Track], None]:
 
 
 _DELEGATED = {
+    "keras_layers.many_features": "26 Keras layers, alone and in a collection, beside one layer.",
     "growth.growth": "Saves, loads, exports and checks at ten times the size, and `wait=False`.",
     "object_storage.object_storage": "A local MinIO, beside a plain upload and download.",
     "serving.export_lookups": "13,312 ids in an export, beside a binary search in stock ops.",
