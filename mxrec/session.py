@@ -19,7 +19,18 @@ def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
     Ascend every session needs it, and `iterations_per_loop` is kept only if the default graph
     allows that: see docs/ascend.md.
 
-        with tf.Session(config=mxrec.session_config()) as sess: ...
+    Args:
+      config: your own settings, which are left as they are.
+
+    Returns:
+      A new `ConfigProto`.
+
+    Raises:
+      ValueError: `config` is no `ConfigProto`, or has options that Ascend's adapter would abort on.
+
+    >>> with tf.Session(graph=tf.Graph(), config=mxrec.session_config()) as sess:
+    ...     int(sess.run(tf.constant(1)))
+    1
     """
     amended = tf.ConfigProto()
     if config is not None:

@@ -17,6 +17,19 @@ def allreduce(tensor: Any, op: str = "sum") -> tf.Tensor:
 
     The tensor must have one shape and dtype on all ranks. The mean of integers is a float64. With
     several ranks the result has no gradient.
+
+    Args:
+      tensor: integers or floats.
+      op: `"sum"` or `"mean"`.
+
+    Returns:
+      A tensor of the same shape.
+
+    Raises:
+      ValueError: an argument is of another kind.
+
+    >>> float(mxrec.distributed.allreduce(3.0, op="mean"))
+    3.0
     """
     checks.choice("op", op, _OPS)
     tensor = _tensor("tensor", tensor)
@@ -34,8 +47,19 @@ def allreduce_gradients(
     `get_sparse_embedding()`, which the table sums itself; `"mean"` only divides them by the number
     of ranks, so that the whole model sees one loss. `IndexedSlices` of a variable become dense.
 
-        pairs = mxrec.distributed.allreduce_gradients(optimizer.compute_gradients(loss))
-        train = optimizer.apply_gradients(pairs)
+    Args:
+      grads_and_vars: pairs, as from an optimizer's `compute_gradients`.
+      op: `"sum"` or `"mean"`.
+
+    Returns:
+      The pairs, for its `apply_gradients`.
+
+    Raises:
+      ValueError: an argument is of another kind.
+
+    >>> pairs = mxrec.distributed.allreduce_gradients([(tf.constant(2.0), tf.Variable(1.0))])
+    >>> float(pairs[0][0])
+    2.0
     """
     checks.choice("op", op, _OPS)
     try:
@@ -65,6 +89,21 @@ def broadcast_variables(variables: Sequence[Any] | None = None, root: int = 0) -
     """Gives variables the values that they have on rank `root`. Returns an op in a graph.
 
     The default is the graph's global variables. Run it after they are initialized or restored.
+
+    Args:
+      variables: a list of variables, which eager code must give.
+      root: the rank whose values count.
+
+    Returns:
+      The op to run in a graph. Eager code has nothing to run.
+
+    Raises:
+      ValueError: `variables` is no such list, or `root` is no rank.
+
+    >>> weight = tf.Variable(float(mxrec.get_rank_id()))
+    >>> _ = mxrec.distributed.broadcast_variables([weight])
+    >>> float(weight)
+    0.0
     """
     communicator = world.communicator()
     root = checks.integer("root", root, 0, communicator.size - 1)
@@ -95,7 +134,20 @@ def broadcast_variables(variables: Sequence[Any] | None = None, root: int = 0) -
 
 
 def all_have_data(flag: Any) -> tf.Tensor:
-    """Whether the boolean scalar `flag` is true on every rank, to end a loop on uneven inputs."""
+    """Whether the boolean scalar `flag` is true on every rank, to end a loop on uneven inputs.
+
+    Args:
+      flag: whether this rank has another batch.
+
+    Returns:
+      A boolean scalar, the same on all ranks.
+
+    Raises:
+      ValueError: `flag` is no boolean scalar.
+
+    >>> bool(mxrec.distributed.all_have_data(True))
+    True
+    """
     flag = _tensor("flag", flag)
     if flag.dtype != tf.bool or not flag.shape.is_compatible_with([]):
         raise checks.refuse("flag", "a boolean scalar", flag)
@@ -108,7 +160,10 @@ def all_have_data(flag: Any) -> tf.Tensor:
 
 
 def barrier() -> Any:
-    """Waits until every rank has come this far. In a graph it returns an op that does so."""
+    """Waits until every rank has come this far. In a graph it returns an op that does so.
+
+    >>> _ = mxrec.distributed.barrier()
+    """
     communicator = world.communicator()
     if communicator.size == 1:
         return tf.group()

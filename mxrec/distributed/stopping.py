@@ -48,6 +48,9 @@ def stop_requested() -> bool:
 
     Raises:
         RuntimeError: the first call is not on the main thread, or the call is in a `tf.function`.
+
+    >>> mxrec.stop_requested()
+    False
     """
     global _reported
     state.current()

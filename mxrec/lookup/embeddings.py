@@ -62,6 +62,20 @@ def get_sparse_embedding(
 
     Take the loss's gradients for these, and give the pairs to an optimizer's `apply_gradients`.
     A tensor's last axis is its table's dimension; its other axes may differ from the ids'.
+
+    Args:
+      tables: a table, a list of tables, or None for all.
+
+    Returns:
+      A list of float32 tensors.
+
+    Raises:
+      ValueError: `tables` holds something else.
+
+    >>> with tf.Graph().as_default():
+    ...     rows = mxrec.embedding_lookup(mxrec.get_embedding_table("item", 4, 100), [7, 8])
+    ...     len(mxrec.get_sparse_embedding())
+    1
     """
     if tables is None:
         return tf.get_collection(LOCAL_EMBEDDING_COLLECTION)

@@ -25,12 +25,6 @@ def embedding_lookup_many(
 ) -> dict[Feature, Any]:
     """Looks up every feature in its table, with few ops and exchanges however many they are.
 
-        rows = mxrec.embedding_lookup_many(
-            {"user": users, "item": items, "seen": items},
-            {"user": user_ids, "item": item_ids, "seen": ragged_item_ids},
-            combiners={"seen": "mean"},
-        )
-
     Features that share a table count as one training lookup of it, and `get_sparse_embedding()`
     gains one tensor for each table.
 
@@ -46,6 +40,15 @@ def embedding_lookup_many(
     Returns:
       For each feature, what `embedding_lookup_sparse` gives if it has a combiner, and otherwise
       what `embedding_lookup` gives.
+
+    Raises:
+      ValueError, RuntimeError: as the single lookups do, or the dicts' keys do not agree.
+
+    >>> items = mxrec.get_embedding_table("item", 1, 100, weights=[[0.0], [1.0], [3.0]])
+    >>> tables, ids = {"item": items, "seen": items}, {"item": [2], "seen": [[1, 2]]}
+    >>> rows = mxrec.embedding_lookup_many(tables, ids, combiners={"seen": "sum"}, training=False)
+    >>> rows["item"].numpy().tolist(), rows["seen"].numpy().tolist()
+    ([[3.0]], [[4.0]])
     """
     if not isinstance(tables, Mapping):
         raise checks.refuse("tables", "a dict from features to tables", tables)

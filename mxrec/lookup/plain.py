@@ -29,6 +29,17 @@ def embedding_lookup(
         `get_sparse_embedding()`. Otherwise nothing changes, and absent ids read `default_value`.
       now: the time of this lookup, an integer scalar in Unix seconds. Default: the wall clock.
       padding_id: an id that reads zeros and never enters the table.
+
+    Returns:
+      The rows, as float32.
+
+    Raises:
+      ValueError: an argument is of another kind, or contradicts the plan.
+      RuntimeError: a training lookup is made where no optimizer can reach it, as in eager code.
+
+    >>> items = mxrec.get_embedding_table("item", 1, 100, weights=[[0.0], [1.0], [3.0]])
+    >>> mxrec.embedding_lookup(items, [2, 1], training=False).numpy().tolist()
+    [[3.0], [1.0]]
     """
     table = inner_of(emb_table)
     with table.scope("lookup"):

@@ -46,6 +46,16 @@ def embedding_lookup_sparse(
       training: as for `embedding_lookup`.
       now: as for `embedding_lookup`.
       padding_id: an id that is left out of its bag, and never enters the table.
+
+    Returns:
+      A float32 row for each bag.
+
+    Raises:
+      ValueError, RuntimeError: as `embedding_lookup` does, or the weights do not fit the ids.
+
+    >>> items = mxrec.get_embedding_table("item", 1, 100, weights=[[0.0], [1.0], [3.0]])
+    >>> mxrec.embedding_lookup_sparse(items, [[2, 1]], training=False).numpy().tolist()
+    [[2.0]]
     """
     table = inner_of(emb_table)
     with table.scope("lookup"):
@@ -67,6 +77,23 @@ def safe_embedding_lookup_sparse(
 
     An empty bag reads, and trains, the row of `default_id` if there is one. Unlike the function in
     `tf.nn`, this one keeps negative ids: half of all hashes are.
+
+    Args:
+      emb_table, sp_ids, sp_weights, combiner, training, now, padding_id: as for
+        `embedding_lookup_sparse`.
+      default_id: the id that stands in for an empty bag. With None, that gives zeros.
+
+    Returns:
+      A float32 row for each bag.
+
+    Raises:
+      ValueError, RuntimeError: as `embedding_lookup` does, or the weights do not fit the ids.
+
+    >>> items = mxrec.get_embedding_table("item", 1, 100, weights=[[0.0], [1.0], [3.0]])
+    >>> bags = tf.ragged.constant([[1], []], tf.int64)
+    >>> rows = mxrec.safe_embedding_lookup_sparse(items, bags, default_id=2, training=False)
+    >>> rows.numpy().tolist()
+    [[1.0], [3.0]]
     """
     table = inner_of(emb_table)
     with table.scope("lookup"):

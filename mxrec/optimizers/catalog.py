@@ -57,6 +57,21 @@ class AdamWOptimizer(SparseOptimizer):
         w ← w·(1 − lr·wd) − lr · (m / (1−β1^t)) / (√(v / (1−β2^t)) + ε)
 
     `t` counts the updates of the table from 1 or, with `bias_correction="row"`, those of the row.
+
+    Args:
+      learning_rate: a float, a scalar tensor, a callable of no arguments or a Keras schedule.
+      weight_decay, beta_1, beta_2, epsilon: wd, β1, β2 and ε.
+      bias_correction: `"global"` or `"row"`.
+      name: the name of its ops and slots.
+      accumulation_steps: of this many runs, the last takes a step on their mean gradient.
+
+    Raises:
+      ValueError: an argument is out of range.
+
+    >>> w = tf.Variable([1.0])
+    >>> mxrec.AdamWOptimizer(0.5, weight_decay=0.2).apply_gradients([([2.0], w)])
+    >>> round(float(w[0]), 3)
+    0.4
     """
 
     _timed = True
@@ -93,7 +108,21 @@ def _sgd(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tenso
 
 
 class SGDOptimizer(SparseOptimizer):
-    """`w ← w − lr·g`, as `tf.compat.v1.train.GradientDescentOptimizer`."""
+    """`w ← w − lr·g`, as `tf.compat.v1.train.GradientDescentOptimizer`.
+
+    Args:
+      learning_rate: a float, a scalar tensor, a callable of no arguments or a Keras schedule.
+      use_locking, name: as for TensorFlow's optimizers.
+      accumulation_steps: of this many runs, the last takes a step on their mean gradient.
+
+    Raises:
+      ValueError: an argument is out of range.
+
+    >>> w = tf.Variable([1.0])
+    >>> mxrec.SGDOptimizer(0.25).apply_gradients([([2.0], w)])
+    >>> round(float(w[0]), 3)
+    0.5
+    """
 
     def __init__(
         self,
@@ -116,7 +145,23 @@ def _momentum(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.
 
 
 class MomentumOptimizer(SparseOptimizer):
-    """`v ← momentum·v + g`, then `w ← w − lr·v`, or `w − lr·(g + momentum·v)` with Nesterov's."""
+    """`v ← momentum·v + g`, then `w ← w − lr·v`, or `w − lr·(g + momentum·v)` with Nesterov's.
+
+    Args:
+      learning_rate: a float, a scalar tensor, a callable of no arguments or a Keras schedule.
+      momentum: the share of the velocity that a step keeps.
+      use_nesterov: whether to take Nesterov's step.
+      use_locking, name: as for TensorFlow's optimizers.
+      accumulation_steps: of this many runs, the last takes a step on their mean gradient.
+
+    Raises:
+      ValueError: an argument is out of range.
+
+    >>> w = tf.Variable([1.0])
+    >>> mxrec.MomentumOptimizer(0.25, 0.9).apply_gradients([([2.0], w)])
+    >>> round(float(w[0]), 3)
+    0.5
+    """
 
     def __init__(
         self,
@@ -144,7 +189,22 @@ def _adagrad(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.T
 
 
 class AdagradOptimizer(SparseOptimizer):
-    """`a ← a + g²`, then `w ← w − lr·g / √a`."""
+    """`a ← a + g²`, then `w ← w − lr·g / √a`.
+
+    Args:
+      learning_rate: a float, a scalar tensor, a callable of no arguments or a Keras schedule.
+      initial_accumulator_value: where `a` starts, above 0.
+      use_locking, name: as for TensorFlow's optimizers.
+      accumulation_steps: of this many runs, the last takes a step on their mean gradient.
+
+    Raises:
+      ValueError: an argument is out of range.
+
+    >>> w = tf.Variable([1.0])
+    >>> mxrec.AdagradOptimizer(0.5, 12.0).apply_gradients([([2.0], w)])
+    >>> round(float(w[0]), 3)
+    0.75
+    """
 
     def __init__(
         self,
@@ -174,7 +234,22 @@ def _row_wise_adagrad(
 
 
 class RowWiseAdagradOptimizer(AdagradOptimizer):
-    """Adagrad with one accumulator per row: `a ← a + mean(g²)`, then `w ← w − lr·g / √a`."""
+    """Adagrad with one accumulator per row: `a ← a + mean(g²)`, then `w ← w − lr·g / √a`.
+
+    Args:
+      learning_rate: a float, a scalar tensor, a callable of no arguments or a Keras schedule.
+      initial_accumulator_value: where `a` starts, above 0.
+      use_locking, name: as for TensorFlow's optimizers.
+      accumulation_steps: of this many runs, the last takes a step on their mean gradient.
+
+    Raises:
+      ValueError: an argument is out of range.
+
+    >>> w = tf.Variable([1.0])
+    >>> mxrec.RowWiseAdagradOptimizer(0.5, 12.0).apply_gradients([([2.0], w)])
+    >>> round(float(w[0]), 3)
+    0.75
+    """
 
     def __init__(
         self,
@@ -206,7 +281,22 @@ def _adam(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tens
 
 
 class AdamOptimizer(SparseOptimizer):
-    """Lazy Adam in TensorFlow's form: `w ← w − lr · √(1−β2^t) / (1−β1^t) · m / (√v + ε)`."""
+    """Lazy Adam in TensorFlow's form: `w ← w − lr · √(1−β2^t) / (1−β1^t) · m / (√v + ε)`.
+
+    Args:
+      learning_rate: a float, a scalar tensor, a callable of no arguments or a Keras schedule.
+      beta1, beta2, epsilon: β1, β2 and ε.
+      use_locking, name: as for TensorFlow's optimizers.
+      accumulation_steps: of this many runs, the last takes a step on their mean gradient.
+
+    Raises:
+      ValueError: an argument is out of range.
+
+    >>> w = tf.Variable([1.0])
+    >>> mxrec.AdamOptimizer(0.5).apply_gradients([([2.0], w)])
+    >>> round(float(w[0]), 3)
+    0.5
+    """
 
     _timed = True
 
@@ -241,7 +331,27 @@ def _ftrl(w: tf.Tensor, state: Tensors, g: tf.Tensor, hyper: Tensors, t: tf.Tens
 
 
 class FtrlOptimizer(SparseOptimizer):
-    """FTRL-Proximal, with the arguments and arithmetic of `tf.compat.v1.train.FtrlOptimizer`."""
+    """FTRL-Proximal, with the arguments and arithmetic of `tf.compat.v1.train.FtrlOptimizer`.
+
+    Args:
+      learning_rate: a float, a scalar tensor, a callable of no arguments or a Keras schedule.
+      learning_rate_power: how the rate falls with the sum of squared gradients, at most 0.
+      initial_accumulator_value: where that sum starts.
+      l1_regularization_strength, l2_regularization_strength: the two penalties, at least 0.
+      l2_shrinkage_regularization_strength: a penalty that acts through the gradient.
+      beta: added to the root of that sum. None is 0.
+      accum_name, linear_name: the names of an ordinary variable's two slots.
+      use_locking, name: as for TensorFlow's optimizers.
+      accumulation_steps: of this many runs, the last takes a step on their mean gradient.
+
+    Raises:
+      ValueError: an argument is out of range.
+
+    >>> w = tf.Variable([1.0])
+    >>> mxrec.FtrlOptimizer(0.5, initial_accumulator_value=0.0).apply_gradients([([2.0], w)])
+    >>> round(float(w[0]), 3)
+    0.5
+    """
 
     def __init__(
         self,
@@ -290,6 +400,20 @@ class RMSPropOptimizer(SparseOptimizer):
         s ← decay·s + (1−decay)·g²        v ← momentum·v + lr·g / √(s + ε)        w ← w − v
 
     `s` starts at 1. If `centered`, the square of the like mean of `g` is taken from it in the root.
+
+    Args:
+      learning_rate: a float, a scalar tensor, a callable of no arguments or a Keras schedule.
+      decay, momentum, epsilon, centered: as above.
+      use_locking, name: as for TensorFlow's optimizers.
+      accumulation_steps: of this many runs, the last takes a step on their mean gradient.
+
+    Raises:
+      ValueError: an argument is out of range.
+
+    >>> w = tf.Variable([1.0])
+    >>> mxrec.RMSPropOptimizer(0.5, decay=0.0).apply_gradients([([2.0], w)])
+    >>> round(float(w[0]), 3)
+    0.5
     """
 
     def __init__(
@@ -331,6 +455,20 @@ class AdadeltaOptimizer(SparseOptimizer):
 
     s ← rho·s + (1−rho)·g²        d = √(u + ε) / √(s + ε) · g
     u ← rho·u + (1−rho)·d²        w ← w − lr·d
+
+    Args:
+      learning_rate: a float, a scalar tensor, a callable of no arguments or a Keras schedule.
+      rho, epsilon: as above.
+      use_locking, name: as for TensorFlow's optimizers.
+      accumulation_steps: of this many runs, the last takes a step on their mean gradient.
+
+    Raises:
+      ValueError: an argument is out of range.
+
+    >>> w = tf.Variable([1.0])
+    >>> mxrec.AdadeltaOptimizer(0.5, 0.0, 2.25).apply_gradients([([2.0], w)])
+    >>> round(float(w[0]), 3)
+    0.4
     """
 
     def __init__(
