@@ -1,5 +1,7 @@
 """With plans, a device's step has no host in it, and XLA or an NPU's loop can take it whole."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -117,6 +119,23 @@ def test_stamps_tell_older_from_newer_where_versions_wrap_around(device_sess):
     extras = [[0.0], [-1.0], [0.5]]  # Zeros, default_value and first values.
     located = stamps.Located(slots, tf.constant([last, 1, last, 1]), tf.fill([4], 2), extras)
     assert_close(device_sess.run(stamps.read(store.matrices, located)), [[7], [0.5], [-1], [-1]])
+
+
+@newest_only
+def test_a_schedule_counts_on_the_device_and_past_what_a_float_can(device_sess):
+    class LearningRateSchedule:
+        def __call__(self, step):
+            return tf.cast(step - (2**24 - 3), tf.float32)
+
+    job = Job(device_sess, [[1]] * 5, optimizer=mxrec.SGDOptimizer(LearningRateSchedule()))
+    assert not [op for op in loops.host_ops_in_step(job.update) if op.type.startswith("Mxrec")]
+    contents = inner_of(job.table).store.contents(device_sess)
+    with contents.snapshot() as snapshot:
+        counters = {**snapshot.progress.counters, "step": 2**24 - 2}
+    with contents.restore(dataclasses.replace(snapshot.progress, rule="sgd", counters=counters)):
+        pass
+    rows = [job.step({job.given: [[1] * DIM]})[0, 0] for _ in range(5)]
+    assert_close(-np.diff(rows), [1, 2, 3, 4])
 
 
 def _pooling_step(drop_remainder=True):

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.aside import SetAside, copied
+from mxrec.backends.device import clock
 from mxrec.backends.device.matrix import Matrices, Matrix, split_state
 from mxrec.backends.device.stamps import rule_code
 from mxrec.backends.index_contents import IndexContents, IndexRestore, IndexSnapshot
@@ -104,8 +105,8 @@ class DeviceRestore(IndexRestore):
         self._sess, self._mover = sess, mover
         self._state = mover.matrices.holding(len(progress.first_state)) or []
         self._code = rule_code(progress.rule, len(progress.first_state))
-        clock = np.array([[progress.counters.get("step", 0), self._code]], np.float32)
-        mover.write(sess, mover.matrices.stamps, np.array([mover.matrices.clock_row]), clock)
+        counted = clock.as_rows(progress.counters.get("step", 0), self._code)
+        mover.write(sess, mover.matrices.stamps, mover.matrices.clock_rows, counted)
 
     def put_rows(self, chunk: Chunk) -> None:
         slots = self._held.put_rows(chunk)

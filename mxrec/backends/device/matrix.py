@@ -111,9 +111,9 @@ class Matrices:
     def __init__(self, spec: ShardSpec, site: Site) -> None:
         self.site = site
         self.rows = Matrix(spec, "rows", spec.dim, site)
-        # See stamps.py. One more row holds the number of steps, and the rule that took them.
-        self.stamps = Matrix(spec, "stamps", 2, site, more=1)
-        self.clock_row = self.stamps.spare_row + 1
+        # See stamps.py and, for their two last rows, clock.py.
+        self.stamps = Matrix(spec, "stamps", 2, site, more=2)
+        self.clock_rows = np.array([1, 2], np.int32) + self.stamps.spare_row
         vectors = range(core.most_state_vectors())
         self._vectors = [Matrix(spec, f"state_{n}", spec.dim, site) for n in vectors]
         self._scalar = Matrix(spec, "state_scalar", 1, site)

@@ -8,7 +8,7 @@ from typing import Callable, Sequence
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends import plans
-from mxrec.backends.device import pooling, stamps, updating
+from mxrec.backends.device import clock, pooling, stamps, updating
 from mxrec.backends.device.contents import DeviceContents, Mover
 from mxrec.backends.device.ledger import Ledger
 from mxrec.backends.device.matrix import Matrices, Matrix, Site
@@ -50,6 +50,7 @@ class DeviceShard(IndexedShard):
         self.ledger = Ledger(site)
         self._mover = Mover(spec, matrices)
         self._allocated_at_init: set[Matrix] = set()
+        self._reads_plans = False  # Then a schedule must not have to ask the host.
         self._has_run_init = next(_flags)
         with scopes.host():
             # Rows first, so that a table that is too large is refused for their bytes.
@@ -127,6 +128,7 @@ class DeviceShard(IndexedShard):
         return Planned(plan.members, (serial, *vectors, shaped(plan.extras, [room, self.spec.dim])))
 
     def read_plan(self, parts: Sequence[tf.Tensor], ids: int | None, watch: Watch) -> tf.Tensor:
+        self._reads_plans = True
         serial, located = parts[0], stamps.Located(*parts[1:])
         entries = self._read(located)
         return watch(entries, updating.Foreseen(serial, located, ids, entries))
@@ -137,10 +139,10 @@ class DeviceShard(IndexedShard):
         return updating.update(self, rule, hyper, gradients, None)
 
     def step(self) -> tf.Tensor:
-        if not pooling.is_compiled():
+        if not self._reads_plans:
             return super().step()
         with self.site.scope():
-            return tf.cast(self.matrices.stamps.gather([self.matrices.clock_row])[0, 0], tf.int64)
+            return clock.steps_taken(self.matrices)
 
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
         found = ops.mxrec_locate_all(self.handle())

@@ -8,7 +8,7 @@ from typing import NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mxrec.backends.device import pieces, stamps
+from mxrec.backends.device import clock, pieces, stamps
 from mxrec.backends.device.matrix import Matrices, Matrix
 from mxrec.backends.interface import Rule
 from mxrec.runtime import compat
@@ -40,8 +40,7 @@ def take_step(
     """Call it beside the rows. `due` is 0 for a run that only accumulates, and so has no rows."""
     state = state_of(matrices, rule)
     code = stamps.rule_code(rule.name, sum(matrix.width for matrix in state))
-    steps, counted_for = tf.unstack(tf.reshape(matrices.stamps.gather([matrices.clock_row]), [2]))
-    steps = compat.where(tf.equal(counted_for, code), steps, 0.0)
+    t, counted = clock.tick(matrices, code, 1.0 if due is None else tf.cast(due, tf.float32))
     numbers = tf.unstack(hyper)
 
     def train(piece: Sequence[tf.Tensor]) -> pieces.Outcome:
@@ -54,7 +53,7 @@ def take_step(
                 is_new = tf.cast(tf.equal(state_sources, matrix.neutral_row), tf.float32)
                 block += tf.expand_dims(is_new * first, 1)
             old.append(block)
-        rows, new = rule.apply(rows, old, sums, numbers, steps + 1)
+        rows, new = rule.apply(rows, old, sums, numbers, t)
         written = compat.where(_are_finite([rows, *new]), targets, matrices.rows.spare_row)
         blocks = zip([matrices.rows, *state], [rows, *new])
         return written, [matrix.scatter(written, block) for matrix, block in blocks]
@@ -66,12 +65,11 @@ def take_step(
     columns = [sums, found.sources, found.places, found.targets, state_sources]
     written, writes = pieces.run(train, columns, most_rows, matrices.site)
 
-    clock = tf.stack([steps + (1.0 if due is None else tf.cast(due, tf.float32)), code])
     marks = tf.stack([located.versions, tf.zeros_like(located.versions) + code], 1)
     with tf.control_dependencies(writes):
         done = matrices.stamps.scatter(
-            tf.concat([written, [matrices.clock_row]], 0),
-            tf.concat([marks, tf.expand_dims(clock, 0)], 0),
+            tf.concat([written, matrices.clock_rows], 0),
+            tf.concat([marks, counted], 0),
         )
     return Stepped(found.targets, written, done)
 
