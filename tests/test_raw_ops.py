@@ -13,6 +13,7 @@ OPS = sorted(
     name[len("mxrec_") :]
     for name in dir(ops)
     if name.startswith("mxrec_") and not name.endswith("_eager_fallback")
+    if not name.startswith("mxrec_cached_")  # See table/test_cached_ops.py.
 )
 NOT_ON_A_TABLE = {
     "common_time",

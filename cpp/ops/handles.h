@@ -52,6 +52,13 @@ void BesidePlanner(Context& context) {
   RunOnShard(context, Body);
 }
 
+// For a plan that was made when the shard had been cleared that often.
+inline void RequireFresh(const Shard& shard, int64_t clearings) {
+  if (clearings == shard.clearings()) return;
+  Fail(Code::kFailedPrecondition,
+       "it was loaded or cleared after this batch was planned; start the iterator anew");
+}
+
 inline void GetStats(Context& context, Shard& shard) {
   const Stats stats = shard.GetStats();
   std::copy(stats.begin(), stats.end(), context.Output<int64_t>(0, {int64_t{stats.size()}}));

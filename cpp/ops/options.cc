@@ -104,12 +104,13 @@ CreateInputs ReadCreateInputs(Context& context) {
   Append(first.block, context.Input<float>(3));
 
   const std::string store = named.Take<std::string>("store");
-  Require(store == "host" || store == "device", "there is no row store ", store);
+  Require(store == "host" || store == "device" || store == "cached", "there is no row store ",
+          store);
   Require(store == "host" || !options.storage.bfloat16, "rows on a device are float32");
-  Require(store == "host" || options.storage.host_capacity + options.storage.disk_capacity == 0,
-          "rows on a device have no lower tiers");
+  Require(store == "cached" || options.storage.host_capacity == 0, "only a cache has a host tier");
+  Require(store != "device" || options.storage.disk_capacity == 0, "only a cache has lower tiers");
   named.RequireAllTaken();
-  return {std::move(options), store == "device"};
+  return {std::move(options), store};
 }
 
 }  // namespace mxrec

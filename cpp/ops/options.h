@@ -8,7 +8,7 @@ namespace mxrec {
 
 struct CreateInputs {
   ShardOptions options;
-  bool on_device;
+  std::string store;  // "host", "device" or "cached".
 };
 
 // The first input has a line for each option. `name=word` gives a word; `name:int` and `name:float`

@@ -94,12 +94,6 @@ void SharedOutput(Context& context, int index, const Shared<T>& array) {
   SharedOutput(context, index, array, {array.size});
 }
 
-void RequireFresh(const Shard& shard, int64_t clearings) {
-  if (clearings == shard.clearings()) return;
-  Fail(Code::kFailedPrecondition,
-       "it was loaded or cleared after this batch was planned; start the iterator anew");
-}
-
 void Collect(Context& context, Shard& shard) {
   const Planned plan = PlannerOf(shard)->Collect(context.Scalar<int64_t>(1, "a plan's serial"));
   RequireFresh(shard, plan.clearings);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "core/table/cached_shard.h"
 #include "core/table/device_shard.h"
 #include "ops/collective.h"
 #include "ops/handles.h"
@@ -11,13 +12,16 @@
 namespace mxrec {
 namespace {
 
+std::shared_ptr<Shard> NewShard(CreateInputs inputs) {
+  if (inputs.store == "device") return std::make_shared<DeviceShard>(std::move(inputs.options));
+  if (inputs.store == "cached") return std::make_shared<CachedShard>(std::move(inputs.options));
+  return std::make_shared<Shard>(std::move(inputs.options));
+}
+
 void Create(Context& context) {
   CreateInputs inputs = ReadCreateInputs(context);
-  AboutTable(std::string(inputs.options.name), [&] {
-    OwningHandleOutput(context, inputs.on_device
-                                    ? std::make_shared<DeviceShard>(std::move(inputs.options))
-                                    : std::make_shared<Shard>(std::move(inputs.options)));
-  });
+  AboutTable(std::string(inputs.options.name),
+             [&] { OwningHandleOutput(context, NewShard(std::move(inputs))); });
 }
 
 void Lookup(Context& context, Shard& shard) {

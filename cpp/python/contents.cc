@@ -6,6 +6,7 @@
 
 #include <map>
 
+#include "core/table/cached_shard.h"
 #include "core/table/registry.h"
 #include "core/table/snapshot.h"
 #include "python/bindings.h"
@@ -56,7 +57,8 @@ ColumnsIn GetColumns(const py::dict& chunk, int64_t size, bool times) {
           Get<int64_t>(chunk, "ticks", size), times ? Get<int64_t>(chunk, "times", size) : nullptr};
 }
 
-// Gives (chunk, cursor). Where the rows are on a device, the chunk has their slots instead.
+// Gives (chunk, cursor). Where the rows are on a device, the chunk has their slots instead. Where
+// only some are, it also has the frames whose numbers are newer than its own.
 py::tuple ReadRows(const Snapshot& snapshot, int64_t cursor, int64_t most) {
   const std::vector<int32_t> slots = snapshot.NextRows(cursor, most);
   const int64_t size = slots.size();
@@ -67,6 +69,10 @@ py::tuple ReadRows(const Snapshot& snapshot, int64_t cursor, int64_t most) {
     float* values = Put<float>(chunk, "values", {size, snapshot.options().dim});
     float* state = Put<float>(chunk, "state", {size, snapshot.layout().width()});
     Unlocked(snapshot, [&] { snapshot.ReadRows(slots, values, state); });
+    if (const auto* const cached = dynamic_cast<const CachedShard*>(&snapshot.shard())) {
+      cached->FramesOf(slots, Put<int32_t>(chunk, "frames", {size}),
+                       Put<int32_t>(chunk, "state_frames", {size}));
+    }
   } else {
     std::copy(slots.begin(), slots.end(), Put<int32_t>(chunk, "slots", {size}));
   }

@@ -122,7 +122,12 @@ def _lookups_behind(rows: tf.Tensor) -> list[tf.Operation]:
     lookups, seen, ahead = [], {rows.op}, [rows.op]
     while ahead:
         op = ahead.pop()
-        if op.type in ("MxrecLocateEntries", "MxrecLocateRows"):
+        if op.type in (
+            "MxrecLocateEntries",
+            "MxrecLocateRows",
+            "MxrecCachedLookup",
+            "MxrecCachedRead",
+        ):
             lookups.append(op)
         elif not scopes.is_on_host(op):
             for tensor in op.inputs:

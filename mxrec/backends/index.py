@@ -115,11 +115,6 @@ def _check_for_device(spec: ShardSpec) -> None:
             f"{spec.about}the device back end cannot store rows as {spec.storage_dtype}; leave "
             'storage_dtype out, or set backend = "native"'
         )
-    if spec.top_capacity < spec.capacity:
-        raise ValueError(
-            f"{spec.about}the device back end has no host_vocabulary_size or ssd_vocabulary_size; "
-            'add them to device_vocabulary_size, or set backend = "native"'
-        )
 
 
 class IndexedShard(Store):
@@ -130,13 +125,15 @@ class IndexedShard(Store):
     ) -> None:
         if holds_rows:
             spec = dataclasses.replace(spec, host_capacity=0)  # The host is then the top tier.
+            store = "host"
         else:
             _check_for_device(spec)
+            store = "cached" if spec.top_capacity < spec.capacity else "device"
         # An eager table has no more use for its weights.
         self.spec = dataclasses.replace(spec, weights=None)
         make_block = spec.first_values.block
         block = optional_input(None if make_block is None else make_block(), tf.float32)
-        options, *numbers = create_inputs(spec, "host" if holds_rows else "device")
+        options, *numbers = create_inputs(spec, store)
         self._index = Owner(lambda: ops.mxrec_create(text_input(options), *numbers, block), after)
         self._initializer = self._index.initializer
         if holds_rows:

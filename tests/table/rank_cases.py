@@ -160,3 +160,30 @@ def accumulated_runs_take_one_step_on_the_mean_of_all_ranks():
                 driver.step(ids[rank], gradients[rank])
                 expected.step(ids.ravel().tolist(), gradients.reshape(-1, 2))
                 driver.assert_holds(held(expected.contents(), strategy))
+
+
+def tiers_and_bfloat16_give_the_numbers_of_one_flat_table():
+    """The flat table is a copy on each rank, which sums the same gradients exactly."""
+    rank, _ = place()
+    for backend, dtype in zip(BACKENDS, ["bfloat16", "float32"]):
+        with job(backend) as (sess, _), tempfile.TemporaryDirectory() as folder:
+            tiers = {"host_vocabulary_size": 1, "ssd_vocabulary_size": 90, "ssd_data_path": folder}
+            same = {"initializer": 0.3, "storage_dtype": dtype}
+            tiered = Driver(sess, 3, 31, mxrec.AdamOptimizer(0.1), **same, **tiers)
+            flat = Driver(
+                sess,
+                3,
+                122,
+                mxrec.AdamOptimizer(0.1),
+                name="flat",
+                distribution_strategy="DP",
+                **same,
+            )
+            for step in range(20):
+                ids = np.random.RandomState(2 * step + rank).randint(0, 100, 8)
+                for driver in (tiered, flat):
+                    driver.step(ids, eighths(2 * step + rank, 8, 3))
+            rows = [driver.read(np.arange(100)) for driver in (tiered, flat)]
+            np.testing.assert_allclose(*rows, atol=1e-5 * (backend == "device"), rtol=0)
+            stats = tiered.stats()
+            assert stats["capacity"] == 61 and stats["ssd_hits"] > 0

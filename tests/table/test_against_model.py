@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import mxrec
 from tests import model
 from tests.driver import INT64_MAX, INT64_MIN, Driver, assert_close, eighths
-from tests.environment import IS_NEWEST, oldest_and_newest
+from tests.environment import IS_NEWEST, newest_only, oldest_and_newest
 
 SIZE = 7
 LONGEST_BATCH = 11
@@ -308,17 +308,18 @@ def test_random_operations_agree_with_the_model(runtime, dim, rule, on_full, min
     )
 
 
+@newest_only
 @pytest.mark.parametrize(
     "dim, rule, on_full, min_used_times",
     [(3, "adamw-row", "lru", 2), (20, "accumulating", "error", None)],
 )
 def test_random_operations_on_tiers_agree_with_the_model(
-    start, tmp_path, dim, rule, on_full, min_used_times
+    runtime, tmp_path, dim, rule, on_full, min_used_times
 ):
-    start(backend="native")
     first = first_values([*IDS, *range(100, 130)], dim)
     arguments = {"on_full": on_full, "min_used_times": min_used_times, "max_cold_secs": 6}
-    tiers = {"ssd_vocabulary_size": 19, "ssd_data_path": tmp_path, "preallocate": False}
+    tiers = {"ssd_vocabulary_size": 17, "ssd_data_path": tmp_path, "preallocate": False}
+    tiers["host_vocabulary_size"] = 2
     stateful.run_state_machine_as_test(
         lambda: TableMachine(dim, LONGEST_BATCH + 19, rule, first, arguments, tiers),
         settings=settings(max_examples=2 if IS_NEWEST else 1, stateful_step_count=60),

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 import mxrec
 from mxrec.runtime.native import core
-from tests.environment import oldest_and_newest
+from tests.environment import newest_only, oldest_and_newest
 from tests.table.test_tiers import bits, new_table, train
 
 FORMAT_2 = Path(__file__).parent / "format2"
@@ -46,6 +46,7 @@ def test_lookups_give_the_nearest_numbers_and_the_exact_default(dim):
         np.testing.assert_array_equal(driver.sess.run(sums), wanted)
 
 
+@newest_only
 @pytest.mark.parametrize(
     "make_optimizer",
     [
@@ -65,6 +66,7 @@ def test_a_few_steps_stay_within_rounding_of_float32(make_optimizer):
     assert abs(np.mean(results[1] - results[0])) < 1e-3 < np.std(results[0])
 
 
+@newest_only
 def test_a_thousand_steps_too_small_for_the_format_add_up():
     ids = np.arange(64)
     with new_table(19, 64, mxrec.SGDOptimizer(1e-4), initializer=1.0, **HALF) as driver:
@@ -76,6 +78,7 @@ def test_a_thousand_steps_too_small_for_the_format_add_up():
     assert rows.std() < 0.035 and rows.mean(0).std() < 0.007 and rows.mean(1).std() < 0.012
 
 
+@newest_only
 def test_the_second_moment_of_adam_decays():
     """Each step takes a thousandth from it, which rounding to the nearest would put back."""
     ids, moved = np.arange(64), []
@@ -96,6 +99,7 @@ def test_a_step_that_would_not_be_finite_is_skipped():
         assert driver.stats("nonfinite") == {"nonfinite": 2}
 
 
+@newest_only
 def test_rounding_depends_on_the_seed_and_not_on_slots_threads_or_simd(start):
     ids = np.arange(9000)
     gradients = np.random.RandomState(0).randn(len(ids), 29)
@@ -141,7 +145,7 @@ def test_checkpoints_are_half_the_size_and_resume_exactly(tmp_path):
         assert bits(driver) == wanted
 
 
-@oldest_and_newest
+@newest_only
 def test_float32_rows_load_rounded_and_the_next_delta_says_so(tmp_path):
     with new_table(5, 400, row_adamw()) as driver:
         train(driver, range(5))

@@ -10,9 +10,11 @@ import tensorflow.compat.v1 as tf
 
 import mxrec
 from tests.driver import run_fails
+from tests.environment import newest_only
 from tests.table.test_tiers import bits, new_table
 
 
+@newest_only
 @pytest.mark.parametrize("on_full", ["lru", "default"])
 def test_a_growing_table_gives_the_numbers_of_a_preallocated_one(runtime, on_full):
     results = []
@@ -31,6 +33,7 @@ def test_a_growing_table_gives_the_numbers_of_a_preallocated_one(runtime, on_ful
     assert results[0] == results[1] and results[0][1]["size"] == 4000
 
 
+@newest_only
 def test_a_table_of_a_billion_rows_takes_memory_for_those_it_has(start, tmp_path):
     start(backend="native")
     ids = np.arange(60_000)

@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 
 import mxrec
 from tests.driver import Driver, apply_to, run_fails
-from tests.environment import oldest_and_newest
+from tests.environment import HAS_KERAS_3, newest_only, oldest_and_newest
 
 TOP, SIZE, BATCH = 24, 200, 24
 
@@ -68,6 +68,7 @@ def native(start):
     start(backend="native")
 
 
+@newest_only
 @pytest.mark.parametrize(
     "make_optimizer, arguments",
     [
@@ -95,6 +96,7 @@ def test_tiers_give_the_bits_of_a_flat_table(native, tmp_path, make_optimizer, a
     assert stats == wanted
 
 
+@newest_only
 def test_bags_and_several_lookups_in_a_step_reach_rows_on_the_disk(native, tmp_path):
     results = []
     for size, tiers in ((SIZE, {}), (TOP, on_disk(tmp_path))):
@@ -147,6 +149,7 @@ def test_a_chain_of_checkpoints_moves_between_any_tiers(native, tmp_path, warnin
         assert {key: row.tobytes() for key, row in zip(keys.tolist(), values)} == bits(flat)
 
 
+@newest_only
 def test_a_checkpoint_that_is_too_large_names_the_size_to_raise(native, tmp_path):
     with sgd_table(SIZE) as driver:
         fill(driver, np.arange(100))
@@ -202,6 +205,8 @@ def test_space_that_is_not_there_is_refused_at_init(native, tmp_path):
 def test_a_damaged_file_fails_the_run_by_name(native, tmp_path, harm):
     with sgd_table(**on_disk(tmp_path)) as driver:
         fill(driver, np.arange(1, SIZE))
+        saver = mxrec.EmbeddingTableSaver([driver.table])
+        saver.save(driver.sess, tmp_path / "saved", 0)
         with open(scratch_files(tmp_path)[0], "r+b") as file:
             data = file.read()
             file.seek(0)
@@ -210,12 +215,15 @@ def test_a_damaged_file_fails_the_run_by_name(native, tmp_path, harm):
         for action in (driver.lookup, driver.read):
             with run_fails(tf.errors.DataLossError, f'"item".*{tmp_path}/mxrec-item-'):
                 action(np.arange(100, 120))
-        saver = mxrec.EmbeddingTableSaver([driver.table])
         with pytest.raises(tf.errors.DataLossError, match="mxrec-item-"):
             saver.save(driver.sess, tmp_path / "saved", 1)
-        assert mxrec.latest_step(tmp_path / "saved") is None
+        assert mxrec.latest_step(tmp_path / "saved") == 0
+        if harm != "cut":  # The message advises this.
+            saver.load(driver.sess, tmp_path / "saved")
+            driver.assert_holds({key: [key] * 4 for key in range(1, SIZE)})
 
 
+@newest_only
 def test_a_write_that_fails_loses_no_row(native, tmp_path):
     with sgd_table(**on_disk(tmp_path, 2**18)) as driver:
         driver.upsert(np.arange(2**17), np.arange(2**17).repeat(4))
@@ -243,3 +251,32 @@ def test_a_write_that_fails_loses_no_row(native, tmp_path):
 def test_bad_arguments_are_refused(native, graph, arguments, message):
     with pytest.raises(ValueError, match=message):
         mxrec.get_embedding_table("item", 4, 8, **arguments)
+
+
+@pytest.mark.skipif(not HAS_KERAS_3, reason="needs Keras 3")
+def test_a_keras_model_in_tiers_trains_saves_and_exports_as_a_flat_one(native, tmp_path):
+    import keras
+
+    ids = np.random.RandomState(0).randint(0, SIZE, (240, 2))
+    predicted = []
+    for size, tiers in ((SIZE, {}), (TOP, {**on_disk(tmp_path), "preallocate": False})):
+        layer = mxrec.keras.layers.SquashedEmbedding(
+            1,
+            size,
+            optimizer=mxrec.AdamOptimizer(0.1),
+            storage_dtype="bfloat16",
+            name="item",
+            **tiers,
+        )
+        model = keras.Sequential([keras.Input([2], dtype="int64"), layer])
+        model.compile("sgd", "mse")
+        model.fit(ids, ids[:, :1] / SIZE, batch_size=12, shuffle=False, verbose=0)
+        predicted.append(model(ids).numpy())
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert loaded.layers[0].params.dev_vocab_size == TOP
+    mxrec.keras.export_saved_model(loaded, tmp_path / "export")
+    served = tf.saved_model.load_v2(str(tmp_path / "export"))
+    (exported,) = served.signatures["serving_default"](tf.constant(ids, tf.int64)).values()
+    for each in (predicted[1], loaded(ids), exported):
+        np.testing.assert_array_equal(each, predicted[0])

@@ -74,7 +74,6 @@ class DeviceShard : public Shard {
  private:
   PendingWrite WriteOf(int64_t place, int32_t slot) const;
   bool Honours(const PendingWrite& write) const;
-  std::vector<int32_t> MergeTickets(const std::vector<Ticket>& tickets, int32_t* members);
 
   DeviceRows& rows_;
 };

@@ -42,6 +42,7 @@ void Shard::ResolveLocked(Plan& plan, const Moment& moment) {
   plan.turnover_ = index_.Resolve(plan.groups_, moment, plan.ticket_);
   StartOrUndo(plan.turnover_, [&] { store_->Start(plan.turnover_); });
   plan.stage_ = Plan::Stage::kResolved;
+  NoteResolved(plan);
 }
 
 void Shard::FetchLocked(const Plan& plan) {

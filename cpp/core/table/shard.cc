@@ -54,7 +54,6 @@ const IndexOptions& IfItFits(const ShardOptions& options, const StoreKind& kind)
 }
 
 StoreKind OnHost(const StorageOptions& storage) {
-  Require(storage.host_capacity == 0, "only rows on a device have a host tier below them");
   const auto make = [](const RowOptions& options) -> std::unique_ptr<RowStore> {
     if (options.storage.disk_capacity > 0) return std::make_unique<TieredRows>(options);
     return std::make_unique<HostRows>(options);
@@ -143,9 +142,12 @@ void Shard::Export(const std::function<std::pair<int64_t*, float*>(int64_t)>& al
 Stats Shard::GetStats() {
   const std::shared_lock<FairLock> guard(lock_);
   const Counters& counted = index_.counters();
+  int64_t bytes = index_.bytes() + store_->bytes() + (accumulator_ ? accumulator_->bytes() : 0);
+  TierHits hits = store_->hits();
+  AddToStats(bytes, hits);
   return {index_.rows().size(),
           index_.rows().capacity(),
-          index_.bytes() + store_->bytes() + (accumulator_ ? accumulator_->bytes() : 0),
+          bytes,
           counted.lookups,
           counted.hits,
           counted.admitted,
@@ -153,8 +155,8 @@ Stats Shard::GetStats() {
           counted.overflowed,
           counted.evicted,
           counted.nonfinite,
-          store_->hits().host,
-          store_->hits().disk};
+          hits.host,
+          hits.disk};
 }
 
 int64_t Shard::Step() {

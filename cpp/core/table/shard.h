@@ -152,6 +152,9 @@ class Shard {
 
   // These need the lock.
   void ResolveLocked(Plan& plan, const Moment& moment);
+  // For a shard that keeps rows in a further place.
+  virtual void NoteResolved(const Plan&) {}
+  virtual void AddToStats(int64_t&, TierHits&) const {}
   void FetchLocked(const Plan& plan);
   // If `start` throws, the fresh ids lose their slots again, which hold other ids' rows.
   void StartOrUndo(const Turnover& fresh, const std::function<void()>& start);

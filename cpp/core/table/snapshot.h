@@ -31,7 +31,8 @@ class HeldShard {
  public:
   explicit HeldShard(std::shared_ptr<Shard> shard) : hold_(std::move(shard)) {}
 
-  const ShardOptions& options() const { return hold_.shard()->options(); }
+  const Shard& shard() const { return *hold_.shard(); }
+  const ShardOptions& options() const { return shard().options(); }
 
   // All else throws once it is closed.
   const StateLayout& layout() const { return hold_.store().layout(); }

@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.ascend import adapter
 from mxrec.backends.device import pooling, updating
+from mxrec.backends.device.cached import CachedShard
 from mxrec.backends.device.matrix import Site
 from mxrec.backends.device.shard import DeviceShard
 from mxrec.backends.index import find_groups
@@ -22,7 +23,12 @@ class _Set(StoreSet):
         self, rule: Rule, changes: Sequence[Change], job_step: tf.Tensor | None
     ) -> tf.Operation | None:
         shards: Sequence[Any] = self._stores
-        done = [updating.update(s, rule, *change, job_step) for s, change in zip(shards, changes)]
+        done = [
+            updating.update(shard, rule, *change, job_step)
+            if isinstance(shard, DeviceShard)
+            else StoreSet([shard]).update(rule, [change], job_step)
+            for shard, change in zip(shards, changes)
+        ]
         return done[0] if len(done) == 1 else tf.group(done)
 
 
@@ -33,7 +39,8 @@ class DeviceBackend(Backend):
             adapter.load()
 
     def create_shard(self, spec: ShardSpec) -> Store:
-        return DeviceShard(spec, self._site)
+        has_tiers = spec.top_capacity < spec.capacity
+        return (CachedShard if has_tiers else DeviceShard)(spec, self._site)
 
     def join(self, shards: Sequence[Any]) -> StoreSet:
         return _Set(shards)

@@ -19,6 +19,7 @@ from mxrec.runtime.native import core, ops, optional_input, shaped
 from mxrec.specs.contents import Contents
 from mxrec.specs.table import STATS, ShardSpec
 
+INIT_AGAIN = "on Ascend, running the init op again would wipe its rows; run it once a session"
 # For so few ids, padding to the worst case costs less than compiling a step again.
 _FEW_IDS = 8192
 _flags = itertools.count(-1, -1)
@@ -209,5 +210,4 @@ class DeviceShard(IndexedShard):
     def _require_empty(self) -> tf.Operation:
         with tf.control_dependencies([self._owner.initializer]):
             size = self.stats()[STATS.index("size")]
-        message = "on Ascend, running the init op again would wipe its rows; run it once a session"
-        return tf.Assert(tf.equal(size, 0), [self.spec.about + message])
+        return tf.Assert(tf.equal(size, 0), [self.spec.about + INIT_AGAIN])

@@ -46,15 +46,9 @@ def take_step(
     def train(piece: Sequence[tf.Tensor]) -> pieces.Outcome:
         sums, sources, places, targets, state_sources = piece
         rows = stamps.gather(matrices, sources, places, located.extras)
-        old = []
-        for matrix, first in zip(state, rule.vectors + rule.scalars):
-            block = matrix.gather(state_sources)
-            if first:  # The neutral row holds zeros.
-                is_new = tf.cast(tf.equal(state_sources, matrix.neutral_row), tf.float32)
-                block += tf.expand_dims(is_new * first, 1)
-            old.append(block)
+        old = gather_state(state, rule, state_sources)
         rows, new = rule.apply(rows, old, sums, numbers, t)
-        written = compat.where(_are_finite([rows, *new]), targets, matrices.rows.spare_row)
+        written = compat.where(are_finite([rows, *new]), targets, matrices.rows.spare_row)
         blocks = zip([matrices.rows, *state], [rows, *new])
         return written, [matrix.scatter(written, block) for matrix, block in blocks]
 
@@ -74,7 +68,19 @@ def take_step(
     return Stepped(found.targets, written, done)
 
 
-def _are_finite(blocks: Sequence[tf.Tensor]) -> tf.Tensor:
+def gather_state(state: Sequence[Matrix], rule: Rule, sources: tf.Tensor) -> list[tf.Tensor]:
+    """The neutral row, which holds zeros, stands for a new row's state."""
+    blocks = []
+    for matrix, first in zip(state, rule.vectors + rule.scalars):
+        block = matrix.gather(sources)
+        if first:
+            is_new = tf.cast(tf.equal(sources, matrix.neutral_row), tf.float32)
+            block += tf.expand_dims(is_new * first, 1)
+        blocks.append(block)
+    return blocks
+
+
+def are_finite(blocks: Sequence[tf.Tensor]) -> tf.Tensor:
     """For each row, whether it is finite in all of `blocks`."""
     joined = functools.reduce(operator.add, blocks)
     # Unlike the sum of a row, that of these zeros cannot overflow.

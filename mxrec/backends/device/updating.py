@@ -18,6 +18,7 @@ from mxrec.runtime import scopes, tensors
 from mxrec.runtime.native import ops, shaped, text_input
 
 if TYPE_CHECKING:
+    from mxrec.backends.device.cached import CachedShard
     from mxrec.backends.device.shard import DeviceShard
 
 
@@ -88,15 +89,15 @@ def _with_host(
 ) -> tf.Operation:
     spec, site = shard.spec, shard.site
     looked = [_as_looked(shard, ticket) for ticket, _ in gradients]
-    values = [_per_id(shard, each, pair[1]) for each, pair in zip(looked, gradients)]
-    ids = _total([each.shape.as_list()[0] for each in values])
+    values = [per_id(shard, each, pair[1]) for each, pair in zip(looked, gradients)]
+    ids = total([each.shape.as_list()[0] for each in values])
     ready = [*values, *(each.result for each in looked)]
     due = None
     if rule.runs > 1:
         with tf.control_dependencies(ready):
-            mean, due = _accumulated(shard, rule.runs, looked, values)
-        looked, values, ids = [mean], [mean.result], _total([mean.entries])
-    entries = _total([each.entries for each in looked]) if site.on_ascend else None
+            mean, due = accumulated(shard, rule.runs, looked, values)
+        looked, values, ids = [mean], [mean.result], total([mean.entries])
+    entries = total([each.entries for each in looked]) if site.on_ascend else None
     count = None if entries is None else min(entries, spec.capacity) + 1
 
     allocated = shard.allocations(stepping.state_of(shard.matrices, rule), at_init=False)
@@ -134,7 +135,7 @@ def _with_host(
         return ops.mxrec_device_confirm_update(handle, plan.receipts, targets, written)
 
 
-def _total(sizes: Sequence[Any]) -> int | None:
+def total(sizes: Sequence[Any]) -> int | None:
     """Their sum, if all are static."""
     return sum(sizes) if all(isinstance(size, int) for size in sizes) else None
 
@@ -146,7 +147,7 @@ def _as_looked(shard: DeviceShard, ticket: Looked | Foreseen) -> Looked:
     return Looked(index, pooling.length(ticket.located.slots), None, None, ticket.result)
 
 
-def _per_id(shard: DeviceShard, looked: Looked, gradient: tf.Tensor) -> tf.Tensor:
+def per_id(shard: DeviceShard | CachedShard, looked: Looked, gradient: tf.Tensor) -> tf.Tensor:
     wanted = looked.result.shape
     with shard.site.scope():
         if not (wanted.is_fully_defined() and gradient.shape.is_fully_defined()):
@@ -159,11 +160,14 @@ def _per_id(shard: DeviceShard, looked: Looked, gradient: tf.Tensor) -> tf.Tenso
         return gradient if looked.bags is None else tf.gather(gradient, looked.bags)
 
 
-def _accumulated(
-    shard: DeviceShard, runs: int, looked: Sequence[Looked], values: Sequence[tf.Tensor]
+def accumulated(
+    shard: DeviceShard | CachedShard,
+    runs: int,
+    looked: Sequence[Looked],
+    values: Sequence[tf.Tensor],
 ) -> tuple[Looked, tf.Tensor]:
     """Adds the gradients up on the host. Until they are due, the update gets only holes."""
-    size = _total([each.entries for each in looked]) if shard.site.on_ascend else None
+    size = total([each.entries for each in looked]) if shard.site.on_ascend else None
     size = None if size is None else min(runs * size, shard.spec.capacity)
     with shard.site.scope():
         sums = [
