@@ -22,6 +22,8 @@ from mxrec.table.table import InnerTable
 _LOG = logging.getLogger("mxrec")
 _keys = itertools.count()
 _anchors: weakref.WeakValueDictionary[int, Anchor] = weakref.WeakValueDictionary()
+# Wrappers that have not seen their weights yet. The first gradients are computed before they do.
+unused_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Anchor:
@@ -30,7 +32,8 @@ class Anchor:
     Attributes:
       weight: the variable that stands for the rows among a model's weights. It stays zero.
       optimizer: the one that a layer was given for the rows, if any.
-      is_wrapped: whether a `mxrec.keras.Optimizer` has been built for the weight.
+      is_wrapped: whether a `mxrec.keras.Optimizer` trains the weight. None until any has begun to.
+      followed: the Keras optimizers that the rows have followed since a load, with their rules.
       is_copy: whether the table was made from a config, and has not been loaded since.
       held: the gradients that have been handed to an optimizer, and wait for its step.
       held_for: the number of that step.
@@ -41,7 +44,9 @@ class Anchor:
     def __init__(self, table: InnerTable) -> None:
         self.table = table
         self.optimizer: SparseOptimizer | None = None
-        self.is_wrapped = self.is_copy = False
+        self.is_wrapped: bool | None = None
+        self.is_copy = False
+        self.followed: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self.ledger = receipts.Ledger(self._norm_of)
         self.held: list[Claim] = []
         self.held_for: int | None = None
@@ -58,6 +63,7 @@ class Anchor:
     def forget_steps(self) -> None:
         """For a table that has just been loaded."""
         self.is_copy, self.held, self.held_for = False, [], None
+        self.followed.clear()
 
     def hold_back_lookups(self) -> None:
         """For an update in a branch, which TensorFlow orders only by the variables it uses."""
@@ -142,7 +148,8 @@ class Anchor:
 
     def _norm_of(self, claim: Claim) -> float:
         # A program that has combined its dense gradients must get one norm on every rank.
-        if state.current().size > 1 and not self.is_wrapped:
+        wrapped = bool(unused_wrappers) if self.is_wrapped is None else self.is_wrapped
+        if state.current().size > 1 and not wrapped:
             return 0.0
         sums = self._summed_if_free(*self._tensors(claim))[1].numpy()
         return float(np.sqrt(np.einsum("ij,ij->", sums, sums, dtype=np.float64)))

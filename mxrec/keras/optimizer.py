@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from mxrec import distributed
 from mxrec.keras import replicas, versions, weight
-from mxrec.keras.anchor import Anchor, anchor_of, receipts_among
+from mxrec.keras.anchor import Anchor, anchor_of, receipts_among, unused_wrappers
 from mxrec.keras.step import CLIPPING, Step
 from mxrec.keras.versions import IS_KERAS_3, keras
 from mxrec.runtime import checks, state
@@ -20,7 +20,7 @@ _thread = threading.local()
 
 
 @versions.registered
-class Optimizer(versions.ClippingHook):
+class Optimizer(versions.OptimizerHooks):
     """Makes a Keras optimizer train the rows of a model's tables, and keep its ranks in step.
 
     A layer with no `optimizer=` of its own trains by the wrapped optimizer's rule, arguments and
@@ -65,26 +65,23 @@ class Optimizer(versions.ClippingHook):
             vars(each)["_op"] = op
         if inner is not optimizer:
             vars(inner)["_is_scaled_in_step"] = True
-            inner._note_scaler()
+        unused_wrappers.add(inner)
         return optimizer
 
     def __setattr__(self, name: str, value: Any) -> None:
         # This is all that a LossScaleOptimizer of Keras 3 tells the optimizer inside it.
-        tells = name == "loss_scale_factor" and value is None and name in vars(self)
+        if name == "loss_scale_factor" and value is None and name in vars(self):
+            self.note_scaler()
         super().__setattr__(name, value)
-        if tells:
-            self._note_scaler()
 
-    def _note_scaler(self) -> None:
+    def note_scaler(self) -> None:
+        """Notes that this optimizer is inside a `LossScaleOptimizer`."""
         vars(self)["_is_scaled"] = True
-        if IS_KERAS_3:
-            self._take_charge(versions.built_for(self))
 
     def _take_charge(self, variables: Iterable[Any]) -> None:
+        unused_wrappers.discard(self)
         for anchor in filter(None, map(anchor_of, variables)):
             anchor.is_wrapped = True
-            if IS_KERAS_3:  # A LossScaleOptimizer unscales only the gradients of other weights.
-                anchor.weight.overwrite_with_gradient = not self._is_scaled
 
     def get_config(self) -> dict[str, Any]:
         """The wrapped optimizer's config, with one more entry that says what it is."""
@@ -119,8 +116,6 @@ class _Training(_Wrapped):
 
     @versions.unconverted
     def build(self, variables: Sequence[Any]) -> None:
-        for anchor in filter(None, map(anchor_of, variables if IS_KERAS_3 else ())):
-            anchor.weight.overwrite_with_gradient = True  # Which spares it the optimizer's state.
         super().build(variables)  # type: ignore[misc]
         self._take_charge(variables)
         if not self._is_loaded:  # Loading a model is no collective call.
@@ -148,9 +143,9 @@ class _Training(_Wrapped):
         dense = [(gradient, variable) for gradient, variable in pairs if not anchor_of(variable)]
         if _ranks() > 1:
             dense = distributed.allreduce_gradients(dense, self._op)
+        self._take_charge(variables)
         if not given:
             return apply_dense(dense or pairs)
-        self._take_charge(variables)
 
         def begin(everyone: list[dict[Anchor, Any]]) -> Step:
             everyone = everyone[:1] if is_summed else everyone
@@ -199,6 +194,9 @@ class _Training(_Wrapped):
             raise RuntimeError("this Keras does not let global_clipnorm reach rows; use clipnorm")
         return result
 
+    def overwrites_rows(self) -> bool:
+        return True  # Which spares their weight the optimizer's state.
+
     def clip(self, gradients: list[Any], as_keras_does: Any) -> list[Any]:
         own = getattr(_thread, "clip", None)
         return as_keras_does(gradients) if own is None else own(gradients, as_keras_does)
@@ -230,6 +228,9 @@ class _Training(_Wrapped):
 
 class _Scaling(_Wrapped):
     """What comes before the class of a `LossScaleOptimizer`. All ranks skip a step, or none."""
+
+    def overwrites_rows(self) -> bool:
+        return False  # So that it unscales their receipts.
 
     if IS_KERAS_3:
 

@@ -34,7 +34,8 @@ _LOG = logging.getLogger("mxrec")
 _DENSE_TABLE = "keras.dense"
 _WIDTH = 512
 
-_restored: weakref.WeakSet[Any] = weakref.WeakSet()
+# The models that `fit` must not restore: those that a callback has restored or seen training.
+_under_way: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Checkpoint(keras.callbacks.Callback):
@@ -122,7 +123,7 @@ class Checkpoint(keras.callbacks.Callback):
                 dtype = tf.as_dtype(variable.dtype).as_numpy_dtype
                 variable.assign(stored[f"{kind}.{index}"].astype(dtype))
         self._saves, self._saved_step, self._epochs = 0, step, int(stored["epochs"])
-        _restored.add(model)
+        _under_way.add(model)
         _LOG.info("resumed from step %d of %s", step, self.directory)
         return self._epochs
 
@@ -141,7 +142,7 @@ class Checkpoint(keras.callbacks.Callback):
             )
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if self.model not in _restored and self._step() == 0:
+        if self.model not in _under_way and self._step() == 0:
             self.restore(self.model)
         elif self._step() == 0 and self._newest_step():
             _LOG.warning(
@@ -149,6 +150,7 @@ class Checkpoint(keras.callbacks.Callback):
                 "from; save this training to another folder",
                 self.directory,
             )
+        _under_way.add(self.model)
         self._saved_step = self._step()
         self._weights_at_start = len(_dense_weights(self.model))
 

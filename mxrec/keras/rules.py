@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import tensorflow as tf
 
 from mxrec.backends.interface import Rule
-from mxrec.keras import versions
+from mxrec.keras import sharing, versions
 from mxrec.keras.anchor import Anchor
 from mxrec.optimizers import catalog
 from mxrec.optimizers.base import SparseOptimizer
@@ -48,6 +48,9 @@ def trainers(anchors: Sequence[Anchor], followed: Any) -> dict[Anchor, Trainer]:
             if decays not in following:
                 following[decays] = _follow(anchor.table.about, followed, decay if decays else None)
             found[anchor] = following[decays]
+    if followed is not None:
+        following_rules = {a: found[a].rule for a in anchors if a.optimizer is None}
+        sharing.note_step(followed, following_rules)
     return found
 
 

@@ -204,8 +204,21 @@ def is_scaled_by_another(optimizer: Any) -> bool:
     return getattr(optimizer, "_is_wrapped_by_loss_scale_optimizer", False)
 
 
-class ClippingHook:
-    """Goes before an optimizer's class, and gives it `clip`."""
+# The method by which an optimizer of Keras 3 reads a weight's `overwrite_with_gradient`.
+ASKS_TO_OVERWRITE = "_overwrite_variable_with_gradient"
+
+
+class OptimizerHooks:
+    """Goes before an optimizer's class, and gives it `clip` and `overwrites_rows`."""
+
+    def overwrites_rows(self) -> bool:
+        """What Keras 3 is to take for the `overwrite_with_gradient` of a table's weight."""
+        raise NotImplementedError
+
+    def _overwrite_variable_with_gradient(self, variable: Any) -> bool:
+        if hasattr(variable, "stands_for_rows"):
+            return self.overwrites_rows()
+        return super()._overwrite_variable_with_gradient(variable)  # type: ignore[misc]
 
     def clip(self, gradients: list[Any], as_keras_does: Any) -> list[Any]:
         """The dense gradients of a step that is due, once they are unscaled and accumulated."""

@@ -8,7 +8,7 @@ constraint. Either tells the weight that a step is being taken, and the call sta
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterable
+from typing import Any, Iterable, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -60,8 +60,18 @@ class _Weight(KerasVariableHooks, keras.Variable if IS_KERAS_3 else object):  # 
         self.stands_for_rows = anchor
         self._holder = holder
         super().__init__("zeros", receipts.SHAPE, "float32", autocast=False, name="rows")
-        self.overwrite_with_gradient = True
         self.constraint = _Refusal(anchor.table.about)
+
+    @property
+    @versions.unconverted
+    def overwrite_with_gradient(self) -> bool:
+        """False for a bare `LossScaleOptimizer` around a wrapper: it then unscales the receipt."""
+        for call in callers.calls(keras.optimizers.LossScaleOptimizer, versions.ASKS_TO_OVERWRITE):
+            inner = versions.inside(call["self"])
+            if hasattr(inner, "note_scaler"):
+                inner.note_scaler()
+                return False
+        return True
 
     def tf_variable(self, value: Any) -> tf.Variable:
         return _variable(value, _Refusal(self.stands_for_rows.table.about))
@@ -125,10 +135,10 @@ def _take_step(
         factor = 1 / tf.convert_to_tensor(scaler.dynamic_scale)
 
     def take(everyone: list[dict[Anchor, Any]]) -> None:
-        step = Step(inner, {a: [own[a] for own in everyone] for a in given}, factor, False, counted)
-        _warn_if_clipped_without_rows(step, given)
-        step.finish()
+        each = {a: [own[a] for own in everyone] for a in given}
+        Step(inner, each, factor, False, counted).finish()
 
+    _note_bare_step(given)
     replicas.once(take, given)
 
 
@@ -140,14 +150,22 @@ def refuse_scale_of_each_rank(about: str) -> None:
         )
 
 
-def _warn_if_clipped_without_rows(step: Step, anchors: Iterable[Anchor]) -> None:
-    """On several ranks, a receipt does not carry its norm."""
-    for anchor in anchors if state.current().size > 1 else ():
-        if step.claims and any(tf.is_tensor(claim.factor) for claim in step.claims[anchor]):
+def _note_bare_step(given: Mapping[Anchor, tf.Tensor]) -> None:
+    """On several ranks these receipts carry no norm, so clipping may leave no mark on them.
+
+    Only a graph can show that there was none.
+    """
+    for anchor, receipt in given.items():
+        anchor.is_wrapped = False
+        if state.current().size == 1:
+            continue
+        claims = None if tf.executing_eagerly() else anchor.ledger.trace(receipt)
+        if claims is None or any(tf.is_tensor(claim.factor) for claim in claims):
             anchor.warn_once(
-                "its gradient is scaled on the way to the optimizer. If that is clipping, its rows "
-                "do not count in the norm, as there are several ranks. Pass global_clipnorm to an "
-                "optimizer inside mxrec.keras.Optimizer"
+                "it trains on several ranks under an optimizer that is not wrapped. If the "
+                "gradients are clipped by hand, its rows do not count in any norm and may go "
+                "unclipped. Wrap the optimizer in mxrec.keras.Optimizer, which combines the ranks' "
+                "gradients by itself, and give it global_clipnorm, clipnorm or clipvalue"
             )
 
 

@@ -103,7 +103,36 @@ def assert_a_bare_optimizer_warns():
     model = twins.around(twins.our_layer(optimizer=mxrec.SGDOptimizer(0.1)))
     model.compile("sgd", "mse", run_eagerly=True)
     twins.fit(model, epochs=2)
-    assert len(said) == 1 and "mxrec.keras.Optimizer" in said[0]
+    assert len(said) == 2 and "go their own way" in said[0] and "by hand" in said[1]
+
+    def step(layer, optimizer, clip):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(layer(np.array([mxrec.get_rank_id()]), training=True) * [3, 4])
+        weights = layer.trainable_variables
+        pairs = zip(map(clip, tape.gradient(loss, weights)), weights)
+        if not isinstance(optimizer, mxrec.keras.Optimizer):
+            pairs = mxrec.distributed.allreduce_gradients(pairs, "mean")
+        optimizer.apply_gradients(pairs)
+
+    def by_norm(gradient):
+        return tf.clip_by_norm(gradient, 1.0)
+
+    def by_value(gradient):
+        return tf.clip_by_value(gradient, -1.0, 1.0)
+
+    def traced():
+        return tf.function(step, autograph=False)
+
+    cases = [(step, by_norm), (traced(), by_norm), (traced(), by_value), (traced(), tf.identity)]
+    for run, clip in cases:
+        said.clear()
+        run(twins.our_layer(optimizer=mxrec.SGDOptimizer(1.0)), keras.optimizers.SGD(), clip)
+        assert ["by hand" in each for each in said] == [True] * (clip is not tf.identity)
+    # Under the wrapper the rows count, even before it has been built.
+    layer = twins.our_layer()
+    step(layer, mxrec.keras.Optimizer(keras.optimizers.SGD(1.0), "sum"), by_norm)
+    assert_close(layer(np.arange(2)), twins.MATRIX[:2] - [0.6, 0.8])
+    assert said == []
 
 
 def on_each_rank(folder):

@@ -62,6 +62,15 @@ def test_the_callback_resumes_tables_dense_weights_and_optimizer(tmp_path):
     assert_twins(uncompiled, stock)
 
 
+def test_the_callback_leaves_a_model_that_was_compiled_again_its_new_optimizer(tmp_path):
+    models = twins(lambda: optimizers.SGD(0.05), run_eagerly=True)
+    for model, given in zip(models, ([callbacks.Checkpoint(tmp_path)], [])):
+        fit(model, callbacks=given)
+        model.compile(mxrec.keras.Optimizer(optimizers.SGD(0.01)), "mse", run_eagerly=True)
+        fit(model, callbacks=given)
+    assert_twins(*models)
+
+
 def test_weights_that_go_to_another_named_table_are_reported(tmp_path, warnings_logged):
     def build(*names):
         ids = keras.Input((3,), dtype="int64")

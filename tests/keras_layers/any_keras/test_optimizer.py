@@ -83,18 +83,64 @@ def test_a_callback_that_sets_the_rate_reaches_the_rows_in_fit():
     assert_twins(*models)
 
 
-@pytest.mark.parametrize("wrap_outside", [False, True])
-def test_a_loss_scale_is_undone_and_an_overflow_skips_the_step(wrap_outside):
+@pytest.mark.parametrize("wrapped", ["inner", "outer", "inner, afterwards"])
+def test_a_loss_scale_is_undone_and_an_overflow_skips_the_step(wrapped):
     ours, stock = around(our_layer()), around(stock_layer())
     inner = optimizers.Adam(0.5, epsilon=0.1, clipnorm=2.0)
-    scaler = LossScaleOptimizer(inner if wrap_outside else Optimizer(inner))
-    ours.compile(Optimizer(scaler) if wrap_outside else scaler, "mse", run_eagerly=wrap_outside)
+    scaler = LossScaleOptimizer(Optimizer(inner) if wrapped == "inner" else inner)
+    Optimizer(scaler if wrapped == "outer" else inner)
+    ours.compile(scaler, "mse", run_eagerly=wrapped != "inner")
     inner = optimizers.Adam(0.5, epsilon=0.1, clipnorm=2.0)
     stock.compile(LossScaleOptimizer(inner), "mse", run_eagerly=True)
     for model in (ours, stock):
         model.train_on_batch(IDS, LABELS * 1e35)
         model.train_on_batch(IDS, LABELS)
     assert_twins(ours, stock)
+
+
+def test_scaled_plain_and_bare_optimizers_may_take_turns():
+    ours, stock = around(our_layer()), around(stock_layer())
+    scaler = Optimizer(LossScaleOptimizer(optimizers.SGD(0.05)))
+    for optimizer in (scaler, Optimizer(optimizers.SGD(0.05)), scaler, optimizers.SGD(0.05)):
+        if not isinstance(optimizer, Optimizer):
+            ours.get_layer("item").optimizer = mxrec.SGDOptimizer(0.05)
+        for model, own in ((ours, optimizer), (stock, optimizers.SGD(0.05))):
+            model.compile(own, "mse", run_eagerly=True)
+            model.train_on_batch(IDS, LABELS)
+    assert_twins(ours, stock)
+
+
+def test_a_new_optimizer_is_told_of_the_state_that_the_rows_keep(warnings_logged):
+    ours, stock = twins(lambda: optimizers.Adam(0.1))
+    step(ours), step(stock)
+    ours.compile(ours.optimizer, "mse")
+    step(ours), step(stock)
+    assert warnings_logged == []
+
+    anew = around(our_layer(weights=ours.get_layer("item").params.export()))
+    anew.layers[-1].set_weights(ours.layers[-1].get_weights())
+    for model in (ours, anew):
+        model.compile(Optimizer(optimizers.Adam(0.1)), "mse")
+    stock.compile(optimizers.Adam(0.1), "mse")
+    step(anew), step(stock)
+    assert_twins(anew, stock)
+    assert warnings_logged == []
+    tf.function(step, autograph=False)(ours), step(ours)
+    assert len(warnings_logged) == 1 and "weights=layer.params.export()" in warnings_logged[0]
+
+
+@pytest.mark.parametrize("own", [None, mxrec.AdamOptimizer()])
+def test_a_table_that_sits_out_steps_of_adam_says_so(own, warnings_logged):
+    always, sometimes = our_layer(), our_layer(name="seldom", optimizer=own)
+    optimizer = Optimizer(optimizers.Adam())
+    for used in ([always, sometimes], [always], [always, sometimes]):
+        with tf.GradientTape() as tape:
+            loss = sum(tf.reduce_sum(layer(IDS, training=True)) for layer in used)
+        weights = always.trainable_variables + sometimes.trainable_variables
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+    assert ['"seldom": it has no gradient' in each for each in warnings_logged] == [True] * (
+        not own
+    )
 
 
 def test_a_step_reads_no_call_stack(monkeypatch):
