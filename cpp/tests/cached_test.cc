@@ -1,5 +1,6 @@
 #include <doctest/doctest.h>
 
+#include <atomic>
 #include <numeric>
 #include <random>
 #include <thread>
@@ -38,7 +39,11 @@ class Graph {
     std::this_thread::yield();
     const size_t above = plan.above.size();
     for (const size_t member : members) {
-      (member < above ? device_[plan.above[member]] : below[member - above]) += !fails;
+      if (member < above) {
+        device_[plan.above[member]] = device_[plan.above[member]] + !fails;
+      } else {
+        below[member - above] += !fails;
+      }
     }
     for (size_t i = 0; i < below.size(); ++i) {
       if (plan.arriving[i] != shard_.spare_row()) device_[plan.arriving[i]] = below[i] + fails;
@@ -83,7 +88,8 @@ class Graph {
   }
 
   CachedShard shard_;
-  std::vector<float> device_ = std::vector<float>(kFrames + 2);
+  // A row may be written while another run copies it to take it down. That copy is then dropped.
+  std::atomic<float> device_[kFrames + 2] = {};
 };
 
 TEST_CASE("runs that overlap or fail move rows through a device's cache, and lose none") {
