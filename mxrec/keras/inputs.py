@@ -80,6 +80,14 @@ class PaddingMask(keras.Operation if IS_KERAS_3 else keras.layers.Layer):  # typ
         return {"padding_id": self.padding_id, "name": self.name}
 
 
+def _cast_plan(plan: Plan, dtype: Any) -> Any:
+    """A functional model of TensorFlow 2.6 casts its inputs even to the type that they have."""
+    return plan if plan.dtype == dtype else tf.convert_to_tensor(plan)  # Which refuses clearly.
+
+
+versions.dispatch_if_old(tf.cast, Plan, lambda x, dtype, name=None: _cast_plan(x, dtype))
+
+
 def unplanned(inputs: Any) -> Any:
     """A nest of inputs, with each plan's ids in its place."""
     return tf.nest.map_structure(lambda each: each.ids if isinstance(each, Plan) else each, inputs)

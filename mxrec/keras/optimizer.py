@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import tensorflow as tf
@@ -11,12 +12,14 @@ import tensorflow as tf
 from mxrec import distributed
 from mxrec.keras import replicas, versions, weight
 from mxrec.keras.anchor import Anchor, anchor_of, receipts_among, unused_wrappers
-from mxrec.keras.step import CLIPPING, Step
+from mxrec.keras.step import Step, limits_of
 from mxrec.keras.versions import IS_KERAS_3, keras
 from mxrec.runtime import checks, state
 
 # How this thread's running step clips its dense gradients, where Keras's own way would not do.
 _thread = threading.local()
+# The variables, by `id`, that each wrapper has started from rank 0's values.
+_in_step: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 @versions.registered
@@ -36,8 +39,8 @@ class Optimizer(versions.OptimizerHooks):
         over examples, as Keras's are, on batches of one size; `"sum"` suits a sum.
 
     Raises:
-      ValueError: `optimizer` is none of Keras's, or `op` is unknown. The first step raises it if a
-        layer would have to follow a rule that is not listed above.
+      ValueError: `optimizer` is none of Keras's, or `op` is unknown or would undo an earlier
+        `"sum"`. The first step raises it if a layer would have to follow a rule not listed above.
 
     >>> import keras
     >>> layer = mxrec.keras.layers.Embedding(2, 100, initializer="zeros")
@@ -50,7 +53,7 @@ class Optimizer(versions.OptimizerHooks):
 
     wrapped_class: Any
     _op = "mean"
-    _is_loaded = _is_in_step = _is_scaled = _is_scaled_in_step = False
+    _is_loaded = _is_scaled = _is_scaled_in_step = False
 
     def __new__(cls, optimizer: Any, op: str = "mean") -> Any:
         checks.choice("op", op, ("sum", "mean"))
@@ -59,6 +62,8 @@ class Optimizer(versions.OptimizerHooks):
         if not isinstance(versions.inside(optimizer), versions.OPTIMIZERS):
             raise checks.refuse("optimizer", "a Keras optimizer", optimizer)
         inner = versions.inside(optimizer)
+        if getattr(inner, "_op", op) == "sum" != op:
+            raise ValueError('the optimizer is wrapped already with op="sum"; pass that again')
         for each in (inner, optimizer):
             kind: Any = each.wrapped_class if isinstance(each, Optimizer) else type(each)
             object.__setattr__(each, "__class__", _wrapping(kind))
@@ -122,11 +127,16 @@ class _Training(_Wrapped):
             self._start_in_step(variables)
 
     def _start_in_step(self, variables: Sequence[Any]) -> None:
-        if not self._is_in_step and _ranks() > 1:
-            dense = [variable for variable in variables if not anchor_of(variable)]
+        """A legacy optimizer may be given further variables at any step."""
+        if _ranks() == 1:
+            return
+        known = _in_step.setdefault(self, weakref.WeakValueDictionary())
+        new = {id(variable): variable for variable in variables if id(variable) not in known}
+        if new:
+            dense = [variable for variable in new.values() if not anchor_of(variable)]
             with tf.init_scope():
                 distributed.broadcast_variables([*dense, *versions.state_of(self)])
-        vars(self)["_is_in_step"] = True
+            known.update(new)
 
     def _step(self, pairs: list[Any], apply_dense: Callable[..., Any], is_summed: bool) -> Any:
         """`is_summed` says that every replica has the sum of all their gradients."""
@@ -157,13 +167,13 @@ class _Training(_Wrapped):
             replicas.once(lambda _: step.finish(), None)
             return replicas.once(lambda _: versions.count_call(self), None)
         result = self._apply_clipped(dense, apply_dense, step)
-        if not self.global_clipnorm:  # type: ignore[attr-defined]
+        if "global_clipnorm" not in limits_of(self):
             replicas.once(lambda _: step.finish(), None)
         return result
 
     def _apply_clipped(self, dense: list[Any], apply: Callable[..., Any], step: Step) -> Any:
         """Clipping by the global norm is where the rows then take their step."""
-        limits = {name: getattr(self, name) for name in CLIPPING}
+        limits = limits_of(self)
         called = []
 
         def clip(gradients: list[Any], as_keras_does: Any) -> list[Any]:
@@ -171,9 +181,9 @@ class _Training(_Wrapped):
             # Keras 3 would clip each replica's gradients, and then add them.
             shares = replicas.count() if IS_KERAS_3 else 1
             gradients = replicas.summed(gradients) if shares > 1 else gradients
-            if limits["global_clipnorm"]:
+            if "global_clipnorm" in limits:
                 gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
-                if limits["clipvalue"] and versions.is_legacy(self):
+                if "clipvalue" in limits:
                     bound = limits["clipvalue"]
                     gradients = [tf.clip_by_value(each, -bound, bound) for each in gradients]
                 squares = tf.add_n([2 * tf.nn.l2_loss(tf.cast(g, tf.float32)) for g in gradients])
@@ -183,14 +193,14 @@ class _Training(_Wrapped):
                 gradients = as_keras_does(gradients)
             return [each / shares for each in gradients] if shares > 1 else gradients
 
-        _thread.clip = clip if any(limits.values()) else None
+        _thread.clip = clip if limits else None
         try:
             result = apply(dense)
         finally:
             _thread.clip = None
         # Only an eager call that accumulates has nothing to clip.
         waits = tf.executing_eagerly() and getattr(self, "gradient_accumulation_steps", None)
-        if limits["global_clipnorm"] and not called and not waits:
+        if "global_clipnorm" in limits and not called and not waits:
             raise RuntimeError("this Keras does not let global_clipnorm reach rows; use clipnorm")
         return result
 

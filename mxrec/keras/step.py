@@ -17,7 +17,14 @@ from mxrec.table.sets import update_tables
 from mxrec.table.shards import shard_of
 from mxrec.table.sums import own_shard, sum_by_id
 
-CLIPPING = ("clipvalue", "clipnorm", "global_clipnorm")
+
+def limits_of(optimizer: Any) -> dict[str, Any]:
+    """The clipping that an optimizer does, in order. Only a legacy one does more than one kind."""
+    is_legacy = versions.is_legacy(optimizer)
+    norms = ["clipnorm", "global_clipnorm"]
+    names = ["clipvalue", *norms] if is_legacy else [*norms, "clipvalue"]
+    given = [name for name in names if getattr(optimizer, name)]
+    return {name: getattr(optimizer, name) for name in (given if is_legacy else given[:1])}
 
 
 class Step:
@@ -44,11 +51,9 @@ class Step:
     ) -> None:
         self._anchors = list(receipts)
         self._trainers = rules.trainers(self._anchors, optimizer if follows else None)
-        self._limits = {
-            name: getattr(optimizer, name) for name in CLIPPING if getattr(optimizer, name)
-        }
+        self._limits = limits_of(optimizer)
         self._runs = getattr(optimizer, "gradient_accumulation_steps", None) or 1
-        self._check(optimizer)
+        self._check(optimizer, follows)
         factor = factor / (self._runs * (getattr(optimizer, "loss_scale_factor", None) or 1))
         with scopes.host():
             self._calls = tf.cast(tf.convert_to_tensor(versions.counter(optimizer)), tf.int64)
@@ -62,12 +67,17 @@ class Step:
                     Step._hold, inputs, tf.int64
                 )  # Which `finish` awaits.
 
-    def _check(self, optimizer: Any) -> None:
+    def _check(self, optimizer: Any, follows: bool) -> None:
         for anchor, trainer in self._trainers.items():
             about = anchor.table.about
             if getattr(optimizer, "use_ema", False):
                 raise ValueError(
                     f"{about}use_ema cannot average its rows; leave it out of the optimizer"
+                )
+            if follows and getattr(optimizer, "gradient_transformers", None):
+                raise ValueError(
+                    f"{about}gradient_transformers cannot reach its rows; change the gradients in "
+                    "the step, before apply_gradients"
                 )
             if self._limits and trainer.rule.runs > 1:
                 raise ValueError(

@@ -89,6 +89,17 @@ def stateless_function(function: Any, inputs: list[tf.Tensor], dtype: tf.DType) 
     return py_func_common(function, inputs, dtype, stateful=False)
 
 
+def dispatch_if_old(op: Any, kind: type, function: Any) -> None:
+    """Has `function` do an op for arguments of a kind, where TensorFlow has no public way to.
+
+    It must have the very signature of the op, so no annotations.
+    """
+    if not hasattr(tf.experimental, "dispatch_for_api"):
+        from tensorflow.python.util.dispatch import dispatch_for_types
+
+        dispatch_for_types(op, kind)(function)
+
+
 def is_keras_own(kind: Any) -> bool:
     return str(kind.__module__).startswith(f"{_ROOT}.")
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from mxrec.keras import callers, receipts, replicas, versions
 from mxrec.keras.anchor import Anchor, receipts_among
-from mxrec.keras.step import CLIPPING, Step
+from mxrec.keras.step import Step, limits_of
 from mxrec.keras.tracking import KerasVariableHooks
 from mxrec.keras.versions import IS_KERAS_3, keras
 from mxrec.runtime import state
@@ -124,12 +124,11 @@ def _take_step(
     if anchor is not next(iter(given)):
         return
     about, inner, factor = anchor.table.about, optimizers[0], 1.0
-    for option in CLIPPING:
-        if getattr(inner, option):
-            raise ValueError(
-                f"{about}the Keras optimizer's {option} cannot reach its rows; wrap the optimizer "
-                "in mxrec.keras.Optimizer"
-            )
+    for option in limits_of(inner):
+        raise ValueError(
+            f"{about}the Keras optimizer's {option} cannot reach its rows; wrap the optimizer in "
+            "mxrec.keras.Optimizer"
+        )
     for scaler in [each for each in optimizers if hasattr(each, "dynamic_scale")][:1]:
         refuse_scale_of_each_rank(about)
         factor = 1 / tf.convert_to_tensor(scaler.dynamic_scale)

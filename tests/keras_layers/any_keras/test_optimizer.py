@@ -62,6 +62,59 @@ def test_clipping_counts_and_clips_the_rows(option, dense):
     assert ours.optimizer.iterations.numpy() == 2
 
 
+@pytest.mark.parametrize("norm", ["clipnorm", "global_clipnorm"])
+def test_of_two_kinds_of_clipping_the_rows_follow_the_rule_of_their_keras(norm):
+    models = twins(lambda: optimizers.SGD(0.5, **{norm: 0.75}))
+    for model in models:
+        model.optimizer.clipvalue = 0.125
+        step(model)
+    assert_twins(*models)
+
+
+@pytest.mark.skipif(hasattr(optimizers, "AdamW"), reason="only legacy optimizers have them")
+def test_gradient_transformers_are_refused_and_the_step_can_do_their_work():
+    def halve(pairs):
+        return [(gradient / 2, variable) for gradient, variable in pairs]
+
+    ours, stock = twins(lambda: optimizers.SGD(0.05, gradient_transformers=[halve]))
+    with pytest.raises(ValueError, match="gradient_transformers.*before apply_gradients"):
+        step(ours)
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(tf.square(ours(IDS, training=True) - LABELS))
+    weights = ours.trainable_variables
+    Optimizer(optimizers.SGD(0.05)).apply_gradients(
+        halve(zip(tape.gradient(loss, weights), weights))
+    )
+    step(stock)
+    assert_twins(ours, stock)
+
+
+@pytest.mark.skipif(hasattr(optimizers, "AdamW"), reason="only legacy optimizers allow it")
+def test_variables_that_come_in_a_later_step_start_from_rank_0_too(monkeypatch):
+    sent = []
+    monkeypatch.setattr("mxrec.keras.optimizer._ranks", lambda: 2)
+    monkeypatch.setattr(mxrec.distributed, "broadcast_variables", lambda each: sent.append(each[0]))
+    optimizer, variables = Optimizer("sgd"), [tf.Variable(1.0), tf.Variable(2.0)]
+    for variable in variables * 2:
+        optimizer.apply_gradients([(tf.ones([]), variable)])
+    assert list(map(id, sent)) == list(map(id, variables))
+
+
+def test_a_second_wrapping_does_not_undo_a_sum():
+    scaler = LossScaleOptimizer(Optimizer(optimizers.SGD(), "sum"))
+    with pytest.raises(ValueError, match='op="sum"; pass that again'):
+        Optimizer(scaler)
+    assert Optimizer(scaler, "sum").get_config()["mxrec"]["op"] == "sum"
+
+
+def test_a_functional_model_trains_on_plans():
+    ours, stock = twins(lambda: optimizers.SGD(0.05))
+    batches = tf.data.Dataset.from_tensors(({"ids": IDS}, LABELS))
+    ours.fit(mxrec.look_ahead(batches, {"ids": ours.get_layer("item").params}), verbose=0)
+    step(stock)
+    assert_twins(ours, stock)
+
+
 @keras_3_only
 @pytest.mark.parametrize("traced", [False, pytest.param(True, marks=newest_only)])
 def test_accumulated_gradients_are_unscaled_and_then_clipped(traced):
