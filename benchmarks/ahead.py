@@ -195,7 +195,7 @@ def _beside_a_sleeper(case: Case, rounds: int, steps: int) -> list[Figure]:
     ]
 
 
-def run(scratch: Path, toy: bool, device: str = _CPU) -> list[Figure]:
+def look_ahead(scratch: Path, toy: bool, device: str = _CPU) -> list[Figure]:
     """The device back end with and without plans, beside stock lazy Adam on row numbers."""
     _start(scratch, device)
     rounds, steps = (1, 2) if toy else (7, 20)
@@ -206,12 +206,14 @@ def run(scratch: Path, toy: bool, device: str = _CPU) -> list[Figure]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.ahead", description=run.__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.ahead", description=look_ahead.__doc__
+    )
     parser.add_argument("--device", default=_CPU, help="where the rows are, such as /GPU:0")
     parser.add_argument("--toy", action="store_true", help="tiny sizes, to check that it runs")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        print(figures.table(run(Path(scratch), options.toy, options.device)))
+        print(figures.table(look_ahead(Path(scratch), options.toy, options.device)))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,6 @@ class Case:
     uniform: bool = False  # else Zipf 1.05
     fields: int = 1  # equal parts of the keys, each drawn from on its own
     new_share: float = 0.0  # of a step's distinct ids; at 1 the table starts empty
-    static: bool = True  # else the number of ids is unknown to the graph
 
     # The step.
     dim: int = 16

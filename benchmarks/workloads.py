@@ -190,18 +190,13 @@ def distant_ranks(track: Track) -> None:
 
 
 def device(track: Track) -> None:
-    """The device back end, with its rows on the CPU. Ids of shape `[None]` are not padded."""
+    """The device back end, with its rows on the CPU and no plans."""
     for title, case in _each_dim(track, backend="device"):
-        cases = {
-            "device": case,
-            "unpadded": case.but(static=False),
-            STOCK: case.but(library="stock"),
-        }
+        cases = {"device": case, STOCK: case.but(library="stock")}
         if case.dim == 16:  # at dim 64 it would take 19 GB
             cases["ten times the capacity"] = case.but(room=10 * case.room)
         track.race(title, cases)
-        track.cost("device", STOCK, 1.5)
-        track.cost("unpadded", STOCK, 1.5)
+        track.cost("device", STOCK, 1.1)
         if case.dim == 16:
             track.cost("ten times the capacity", "device", 1.3)
 
@@ -291,6 +286,7 @@ def _delegated(function: str, caption: str) -> Callable[[Track], None]:
 
 _DELEGATED = {
     "keras_layers.many_features": "26 Keras layers, alone and in a collection, beside one layer.",
+    "ahead.look_ahead": "The device back end with and without plans, beside stock lazy Adam.",
     "growth.growth": "Saves, loads, exports and checks at ten times the size, and `wait=False`.",
     "object_storage.object_storage": "A local MinIO, beside a plain upload and download.",
     "serving.export_lookups": "13,312 ids in an export, beside a binary search in stock ops.",

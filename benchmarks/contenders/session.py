@@ -28,7 +28,7 @@ class SessionContender(Contender):
         self.case = case
         self._held: dict[tf.Tensor, np.ndarray] = {}
         with tf.Graph().as_default():
-            count = case.batch * case.width if case.static and case.bags != "ragged" else None
+            count = case.batch * case.width if case.bags != "ragged" else None
             self._ids = tf.placeholder(tf.int64 if self.hashes else tf.int32, [count])
             self._bags = tf.placeholder(tf.int64, [case.batch + 1 if self.takes_splits else None])
             outputs = self.lookup(self._shaped_ids())
