@@ -73,6 +73,13 @@ def allreduce_gradients(
         return pairs
     dense = {}
     for index, (gradient, target) in enumerate(pairs):
+        anchor: Any = getattr(target, "stands_for_rows", None)
+        if gradient is not None and anchor and anchor.is_wrapped:
+            anchor.warn_once(
+                "its gradient goes through allreduce_gradients, and mxrec.keras.Optimizer combines "
+                "the ranks' gradients again, so rows and dense weights are scaled differently. "
+                "Leave out that call"
+            )
         # A Keras layer's table has a variable whose gradient only stands for that of the rows.
         of_rows = not _is_variable(target) or getattr(target, "stands_for_rows", False)
         if gradient is not None and not of_rows:
