@@ -10,6 +10,7 @@ import tensorflow.compat.v2 as tf2
 
 from mxrec.backends.interface import Ahead, Limits, Request
 from mxrec.backends.sets import joined
+from mxrec.distributed import world
 from mxrec.lookup.delay import Tensors, delayed
 from mxrec.lookup.plans import Origin, Plan, assemble, components, number_of
 from mxrec.lookup.reader import check_id
@@ -52,7 +53,7 @@ def look_ahead(
 
     Returns:
       A dataset of the same elements, with plans for those entries. A plan has the ids as `.ids`.
-      With several ranks, it ends on all when it ends on one.
+      With several ranks, it ends on all when it ends on one. Its `prefetch` adds nothing.
 
     Raises:
       ValueError: if an argument is wrong, or the elements lack an entry or hold no ids in it.
@@ -194,7 +195,8 @@ class _Stages:
         for key, table in self._tables.items():
             size = self._limits[table].ids if key in parts else None
             label, is_timed = f'{key!r} for the table "{table.spec.name}"', self._now is not None
-            origin = Origin(self._call, number_of(table), label, self._padding_id, is_timed, size)
+            number, ranks = number_of(table), world.communicator().size
+            origin = Origin(self._call, number, label, self._padding_id, is_timed, size, ranks)
             features[key] = Plan(origin, features[key], ordinal, time, parts.get(key, ()))
         return element
 

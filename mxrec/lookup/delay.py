@@ -68,11 +68,19 @@ def delayed(
     if ranks.size > 1:
         shifted = _apply(shifted, "take_while", _as_it_is()(lambda is_real, *_: is_real))
     result = shifted.map(_as_it_is()(lambda _, *rest: finish(*rest)))
+    return _without_prefetch(result, ranks.size)
+
+
+def _without_prefetch(dataset: Any, ranks: int) -> Any:
+    """Keeps tf.data, and the habit of ending with `prefetch`, from putting a thread after it."""
     options = tf.data.Options()
-    if not hasattr(options.experimental_optimization, "inject_prefetch"):
-        return result
-    options.experimental_optimization.inject_prefetch = False
-    return result.with_options(options)
+    if hasattr(options.experimental_optimization, "inject_prefetch"):
+        options.experimental_optimization.inject_prefetch = False
+    if ranks > 1:  # It slows earlier maps too, so it is only for where a thread could hang.
+        options.experimental_optimization.map_parallelization = False
+    result = dataset.with_options(options)
+    result.prefetch = lambda buffer_size, name=None: _without_prefetch(dataset, ranks)
+    return result
 
 
 def _least(shape: tf.TensorShape) -> list[int]:

@@ -6,6 +6,7 @@ treats each id's entry as its id, so bags and combiners work as they do without 
 
 from __future__ import annotations
 
+import logging
 from typing import Any, Hashable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -16,6 +17,9 @@ from mxrec.runtime import tensors
 from mxrec.table.graphs import graph_dictionary
 from mxrec.table.sets import read_plans
 from mxrec.table.table import InnerTable
+
+_LOG = logging.getLogger("mxrec")
+_looked_up: set[tuple[int, int]] = set()  # A call of `look_ahead`, and a table's number.
 
 
 def agreed(plan: Plan, table: InnerTable, padding_id: int | None, now: Any) -> Plan:
@@ -38,6 +42,20 @@ def agreed(plan: Plan, table: InnerTable, padding_id: int | None, now: Any) -> P
     if not origin.is_timed or (known is not None and known != tf.get_static_value(plan.time)):
         raise ValueError(message)
     return _after_check(plan, tf.equal(now, plan.time), message)
+
+
+def note_lookup(plan: Plan, table: InnerTable, training: bool) -> None:
+    """Warns if the first lookup of a dataset's plans is read-only, as that of evaluation is."""
+    key = plan.origin.call, plan.origin.table
+    if key not in _looked_up and plan.parts and not training:
+        _LOG.warning(
+            "%sa read-only lookup was given %s, but look_ahead counts, admits and pins every id "
+            "that it plans, so unseen ids get rows. Leave look_ahead out of data that does not "
+            "train this table; if this data does, look up the plan's .ids",
+            table.about,
+            plan,
+        )
+    _looked_up.add(key)
 
 
 def batch_of(plan: Plan | None) -> Hashable:

@@ -1,27 +1,16 @@
-"""The value that `look_ahead` puts in place of a batch's ids.
-
-To pass through datasets, functions and Keras models it must be a composite tensor, for which
-TensorFlow 1.15 and 2.6 have no public base. Those private names are used here alone.
-"""
+"""The value that `look_ahead` puts in place of a batch's ids."""
 
 from __future__ import annotations
 
-import importlib
 import itertools
 import weakref
 from typing import Any, NamedTuple, NoReturn, Sequence
 
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
-from tensorflow.python.framework.composite_tensor import CompositeTensor
 
+from mxrec.runtime import compat
 from mxrec.table.table import InnerTable
-
-try:  # Keras leaves alone what `tf.is_tensor` accepts.
-    _TENSOR_LIKE = importlib.import_module("tensorflow.python.types.internal").NativeObject
-except ImportError:
-    _TENSOR_LIKE = object
-
 
 _numbers = itertools.count()
 _table_numbers: weakref.WeakKeyDictionary[InnerTable, int] = weakref.WeakKeyDictionary()
@@ -41,9 +30,10 @@ class Origin(NamedTuple):
     padding_id: int | None
     is_timed: bool
     size: int | None  # The ids that are planned with it, if their number is static.
+    ranks: int
 
 
-class Plan(CompositeTensor, _TENSOR_LIKE):  # type: ignore[misc,valid-type]
+class Plan(compat.Composite):
     """One entry of a batch, with the host's work on it done. Lookups take it in place of ids.
 
     Attributes:
@@ -88,13 +78,12 @@ class Plan(CompositeTensor, _TENSOR_LIKE):  # type: ignore[misc,valid-type]
         op = getattr(self.ordinal, "op", None)
         return op if op is not None and op.type.startswith("IteratorGetNext") else None
 
-    @property
-    def _type_spec(self) -> PlanSpec:
+    def composite_spec(self) -> PlanSpec:
         rest = (self.ordinal, self.time, *self.parts)
-        return PlanSpec(self.origin, _spec_of(self.ids), tuple(map(_spec_of, rest)))
+        return PlanSpec(self.origin, compat.spec_of(self.ids), tuple(map(compat.spec_of, rest)))
 
 
-class PlanSpec(tf.TypeSpec):
+class PlanSpec(compat.CompositeSpec):
     def __init__(self, origin: Sequence[Any], ids: Any, rest: Sequence[tf.TensorSpec]) -> None:
         self._origin, self._ids, self._rest = Origin(*origin), ids, tuple(rest)
 
@@ -104,40 +93,44 @@ class PlanSpec(tf.TypeSpec):
 
     @property
     def shape(self) -> tf.TensorShape:
-        return self._ids._shape
+        return compat.shape_and_dtype(self._ids)[0]
 
     @property
     def dtype(self) -> tf.DType:
-        return self._ids._dtype
+        return compat.shape_and_dtype(self._ids)[1]
 
-    def _serialize(self) -> tuple[Any, ...]:
+    def arguments(self) -> tuple[Any, ...]:
         return tuple(self._origin), self._ids, self._rest
 
-    @property
-    def _component_specs(self) -> tuple[tf.TensorSpec, ...]:
+    def part_specs(self) -> tuple[tf.TensorSpec, ...]:
+        self._check_stage(compat.dataset_asking())
         return (*components(self._ids), *self._rest)
 
-    def _to_components(self, plan: Plan) -> tuple[tf.Tensor, ...]:
+    def take_apart(self, plan: Plan) -> tuple[tf.Tensor, ...]:
         return (*components(plan.ids), plan.ordinal, plan.time, *plan.parts)
 
-    def _from_components(self, tensors: Sequence[tf.Tensor]) -> Plan:
+    def put_together(self, tensors: Sequence[tf.Tensor]) -> Plan:
         cut = len(tensors) - len(self._rest)
         ordinal, time, *parts = tensors[cut:]
         return Plan(self._origin, assemble(self._ids, tensors[:cut]), ordinal, time, parts)
 
-    def _batch(self, *_: Any) -> NoReturn:
+    def rebatched(self) -> NoReturn:
         raise ValueError("plans cannot be batched or unbatched; call look_ahead last")
 
-    _unbatch = _batch
-
-    def _to_legacy_output_types(self) -> tf.DType:
-        return self.dtype
-
-    def _to_legacy_output_shapes(self) -> tf.TensorShape:
-        return self.shape
-
-    def _to_legacy_output_classes(self) -> PlanSpec:
-        return self
+    def _check_stage(self, kind: str) -> None:
+        """Refuses a later stage of the dataset that would take plans out of their turn."""
+        if "Shuffle" in kind or "Cache" in kind:
+            raise ValueError(
+                "plans cannot be shuffled or cached, as each is for one step and in order; call "
+                "look_ahead last"
+            )
+        # Its thread would be at another batch on each rank, and wait there when the iterator goes.
+        if self._origin.ranks > 1 and ("Prefetch" in kind or "Parallel" in kind):
+            raise ValueError(
+                "on several ranks, a stage after look_ahead cannot prefetch or run in parallel; "
+                "call look_ahead last, as it prefetches by itself. For Keras's class_weight, which "
+                "adds such a stage, put sample weights in the dataset"
+            )
 
 
 def components(structure: Any) -> list[Any]:
@@ -150,7 +143,9 @@ def assemble(specs: Any, tensors: Sequence[tf.Tensor]) -> Any:
     """The nest of those specs, from its `components`."""
     values = tf.nest.pack_sequence_as(specs, list(tensors), expand_composites=True)
     leaves = [
-        _keeping_shape(value, spec._shape) if isinstance(value, tf.SparseTensor) else value
+        _keeping_shape(value, compat.shape_and_dtype(spec)[0])
+        if isinstance(value, tf.SparseTensor)
+        else value
         for spec, value in zip(tf.nest.flatten(specs), tf.nest.flatten(values))
     ]
     return tf.nest.pack_sequence_as(specs, leaves)
@@ -163,12 +158,6 @@ def _keeping_shape(sparse: tf.SparseTensor, shape: tf.TensorShape) -> tf.SparseT
     known = zip(shape.as_list(), tf.unstack(sparse.dense_shape, shape.ndims))
     sizes = [found if size is None else tf.constant(size, tf.int64) for size, found in known]
     return tf.SparseTensor(sparse.indices, sparse.values, tf.stack(sizes))
-
-
-def _spec_of(value: Any) -> Any:
-    if isinstance(value, tf.Tensor):
-        return tf.TensorSpec(value.shape, value.dtype)
-    return value._type_spec
 
 
 def _refuse_conversion(plan: Plan, *_: Any, **__: Any) -> NoReturn:

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import abc
+import importlib
+import itertools
 import posixpath
+import sys
 import traceback
 from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 from tensorflow.python.client import session
-from tensorflow.python.framework import errors_impl, ops
+from tensorflow.python.framework import composite_tensor, errors_impl, ops
 
 # The base class of variables, and the `where` that broadcasts, under names that 1.15 has too.
 Variable = tf2.Variable
 where = tf2.where
 write_scalar_summary = tf2.summary.scalar
+
+try:  # Keras leaves alone what `tf.is_tensor` accepts.
+    _TENSOR_LIKE = importlib.import_module("tensorflow.python.types.internal").NativeObject
+except ImportError:
+    _TENSOR_LIKE = object
 
 
 def op_error_type(code: int) -> type:
@@ -123,3 +132,82 @@ def set_control_inputs(op: tf.Operation, earlier: Sequence[tf.Operation]) -> Non
     """Replaces all that an op waits for. No session may have run it yet."""
     op._remove_all_control_inputs()
     op._add_control_inputs(earlier)
+
+
+def spec_of(value: Any) -> Any:
+    """The `TypeSpec` of a dense or composite tensor."""
+    if isinstance(value, tf.Tensor):
+        return tf.TensorSpec(value.shape, value.dtype)
+    return value._type_spec
+
+
+def shape_and_dtype(spec: Any) -> tuple[tf.TensorShape, tf.DType]:
+    """Those of a dense, ragged or sparse tensor's spec."""
+    return spec._shape, spec._dtype
+
+
+def dataset_asking() -> str:
+    """For a spec's method: the class of the dataset whose op is being made, if any, or ""."""
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(1)), 12):
+        if frame.f_code.co_name in ("_flat_shapes", "_flat_types"):
+            return type(frame.f_locals.get("self")).__name__
+    return ""
+
+
+class Composite(composite_tensor.CompositeTensor, _TENSOR_LIKE):  # type: ignore[misc,valid-type]
+    """Passes through datasets, functions and models. Old TensorFlows have no public base."""
+
+    @abc.abstractmethod
+    def composite_spec(self) -> CompositeSpec: ...
+
+    @property
+    def _type_spec(self) -> CompositeSpec:
+        return self.composite_spec()
+
+
+class CompositeSpec(tf.TypeSpec):
+    """The spec of a `Composite`. A subclass also has `value_type`, `shape` and `dtype`."""
+
+    @abc.abstractmethod
+    def arguments(self) -> tuple[Any, ...]:
+        """Those of its constructor, as plain values and specs."""
+
+    @abc.abstractmethod
+    def part_specs(self) -> tuple[tf.TensorSpec, ...]: ...
+
+    @abc.abstractmethod
+    def take_apart(self, value: Any) -> tuple[tf.Tensor, ...]: ...
+
+    @abc.abstractmethod
+    def put_together(self, tensors: Sequence[tf.Tensor]) -> Any: ...
+
+    @abc.abstractmethod
+    def rebatched(self) -> CompositeSpec:
+        """What a dataset's `batch` or `unbatch` makes of it."""
+
+    def _serialize(self) -> tuple[Any, ...]:
+        return self.arguments()
+
+    @property
+    def _component_specs(self) -> tuple[tf.TensorSpec, ...]:
+        return self.part_specs()
+
+    def _to_components(self, value: Any) -> tuple[tf.Tensor, ...]:
+        return self.take_apart(value)
+
+    def _from_components(self, tensors: Sequence[tf.Tensor]) -> Any:
+        return self.put_together(tensors)
+
+    def _batch(self, *_: Any) -> CompositeSpec:
+        return self.rebatched()
+
+    _unbatch = _batch
+
+    def _to_legacy_output_types(self) -> tf.DType:
+        return self.dtype
+
+    def _to_legacy_output_shapes(self) -> tf.TensorShape:
+        return self.shape
+
+    def _to_legacy_output_classes(self) -> CompositeSpec:
+        return self

@@ -43,6 +43,14 @@ def test_xla_compiles_the_whole_step_with_the_right_numbers(device_sess):
     job.assert_holds(expected)
 
 
+@pytest.mark.skipif(TENSORFLOW < (2, 6), reason="jit_compile came with TensorFlow 2")
+def test_xla_is_refused_for_tiers_and_the_uncompiled_step_works(device_sess):
+    tiers = {"host_vocabulary_size": 8}
+    with pytest.raises(RuntimeError, match=r'"item": XLA cannot .* leave the step uncompiled'):
+        Compiled(device_sess, BATCHES, 16, tiers)
+    Job(device_sess, BATCHES, 16, tiers).follow(expecting(64), range(3))
+
+
 @newest_only
 @pytest.mark.parametrize("setting", ["max_distinct_ids", "max_new_ids"])
 def test_a_batch_over_a_bound_fails_and_names_it(device_sess, setting):

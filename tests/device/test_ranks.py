@@ -73,6 +73,7 @@ def plans_work_over_mpi_and_over_hccl():
     ahead_cases.planned_training_equals_one_table()
     start_quietly()
     ahead_cases.a_failed_plan_and_a_restart_keep_the_ranks_in_step()
+    ahead_cases.no_thread_comes_after_the_plans()
     with over_hccl() as npu:
         ahead_cases.train_on_plans(npu_session)
         assert npu.elements["all_to_all_v"] > 0

@@ -72,3 +72,23 @@ def a_failed_plan_and_a_restart_keep_the_ranks_in_step():
         job.restart()
         assert job.evict(100) == 2
         assert_close(job.step(), [[0.5] * DIM])
+
+
+def no_thread_comes_after_the_plans():
+    """It would leave the ranks in different exchanges when they drop their iterators."""
+    batches, count = np.arange(40).reshape(-1, 1), []
+    for wrap in (lambda data: data.prefetch(-1), lambda data: data.map(lambda *each: each)):
+        with session() as sess:
+            job = Job(sess, batches, wrap=wrap)
+            for _ in range(3):
+                job.step()
+                job.restart()
+            count.append(sum(on_all_ranks(int(job.stats()["lookups"]))))
+    assert count == [3 * 3 * place()[1]] * 2
+    for wrap in (
+        lambda data: data.repeat().prefetch(1),
+        lambda data: tf.data.Dataset.zip((data, data)).prefetch(1),
+        lambda data: data.map(lambda *each: each, num_parallel_calls=2),
+    ):
+        with session() as sess, pytest.raises(ValueError, match="cannot prefetch.*look_ahead last"):
+            Job(sess, batches, wrap=wrap)

@@ -28,7 +28,7 @@ def test_each_batch_reads_what_the_one_before_wrote(sess):
 
 @oldest_and_newest
 def test_planned_rows_are_kept_until_they_run_or_their_iterator_goes(sess):
-    job = Job(sess, APART, table=COLD, depth=3)
+    job = Job(sess, APART, table=COLD, depth=3, wrap=lambda data: data.prefetch(4))
     job.step()
     assert set(job.contents()) == set(range(8))  # Exactly `depth` batches ahead.
     assert job.evict(100) == 2
@@ -133,7 +133,8 @@ def test_accumulation_and_a_lookup_without_a_plan_join_in(sess):
 
 @newest_only
 def test_a_later_prefetch_and_saves_beside_it_change_no_number(sess, tmp_path):
-    job, expected = Job(sess, OVERLAPPING, wrap=lambda data: data.prefetch(3)), expecting(64)
+    job = Job(sess, OVERLAPPING, wrap=lambda data: data.take(8).prefetch(3))
+    expected = expecting(64)
     saver = mxrec.EmbeddingTableSaver([job.table])
     for number in range(8):
         job.follow(expected, [number])
@@ -205,11 +206,23 @@ def test_pooled_and_many_table_lookups_equal_those_without_plans(runtime):
 
 
 @newest_only
-def test_a_read_only_lookup_of_a_plan_reads_its_ids(sess):
+def test_a_read_only_lookup_of_a_plan_reads_its_ids(sess, warnings_logged):
     job = Job(sess, [[1, 0], [2, 1]], padding_id=0)
     rows = mxrec.embedding_lookup(job.table, job.plan, training=False)
     assert_close(sess.run(rows), [[0.5] * DIM, [0] * DIM])
-    assert len(mxrec.get_sparse_embedding()) == 1
+    assert len(mxrec.get_sparse_embedding()) == 1 and not warnings_logged
+
+
+@newest_only
+def test_plans_of_evaluation_data_are_warned_of_once(native_sess, warnings_logged):
+    table = mxrec.get_embedding_table("item", DIM, 8)
+    data = mxrec.look_ahead(tf.data.Dataset.from_tensors({"item": [1]}), {"item": table})
+    plan = tf.data.make_initializable_iterator(data).get_next()["item"]
+    mxrec.embedding_lookup(table, plan.ids, training=False)
+    assert not warnings_logged
+    for _ in range(2):
+        mxrec.embedding_lookup(table, plan, training=False)
+    assert len(warnings_logged) == 1 and "Leave look_ahead out" in warnings_logged[0]
 
 
 @newest_only
@@ -241,6 +254,15 @@ def test_what_contradicts_a_plan_is_refused(native_sess):
     native_sess.run(rows, {fed: 0})
     with run_fails(tf.errors.InvalidArgumentError, "now is not that of its plan"):
         native_sess.run(rows, {fed: 0})
+
+
+def test_plans_cannot_be_shuffled_or_cached(native_sess):
+    table = mxrec.get_embedding_table("item", DIM, 8)
+    data = tf.data.Dataset.from_tensors({"item": [1]}).cache().shuffle(2)
+    plans = mxrec.look_ahead(data, {"item": table}).repeat(2)
+    for call in (plans.cache, lambda: plans.shuffle(2)):
+        with pytest.raises(ValueError, match="shuffled or cached.*look_ahead last"):
+            call()
 
 
 @newest_only
