@@ -144,8 +144,8 @@ def optimizer_class(name: str, custom_objects: Any) -> Any:
     kind = keras.utils.get_registered_object(name, custom_objects, _stock_optimizers())
     if kind is None:
         raise ValueError(
-            f"the model's optimizer is a {name}, which Keras does not know; register its class "
-            "with keras.utils.register_keras_serializable, or load with compile=False"
+            f"the model's optimizer is a {name}, which Keras does not know; load it with "
+            f'custom_objects={{"{name}": ITS_CLASS}}, or with compile=False'
         )
     return kind
 

@@ -133,6 +133,9 @@ def assert_a_bare_optimizer_warns():
     step(layer, mxrec.keras.Optimizer(keras.optimizers.SGD(1.0), "sum"), by_norm)
     assert_close(layer(np.arange(2)), twins.MATRIX[:2] - [0.6, 0.8])
     assert said == []
+    (weight,) = layer.trainable_variables
+    mxrec.distributed.allreduce_gradients([(tf.zeros(weight.shape), weight)], "mean")
+    assert len(said) == 1 and "Leave out that call" in said[0]
 
 
 def on_each_rank(folder):
