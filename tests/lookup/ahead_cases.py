@@ -77,7 +77,7 @@ def a_failed_plan_and_a_restart_keep_the_ranks_in_step():
 def no_thread_comes_after_the_plans():
     """It would leave the ranks in different exchanges when they drop their iterators."""
     batches, count = np.arange(40).reshape(-1, 1), []
-    for wrap in (lambda data: data.prefetch(-1), lambda data: data.map(lambda *each: each)):
+    for wrap in (lambda data: data.prefetch(-1), lambda data: data.map(lambda x, y: (x, -y))):
         with session() as sess:
             job = Job(sess, batches, wrap=wrap)
             for _ in range(3):
