@@ -114,9 +114,13 @@ class WarmStart:
         if name not in stored:
             if missing == "empty" and name == table.name:
                 return
+            advice = 'leave it out of vars_to_warm_start, or pass missing="empty"'
+            if name != table.name:
+                known = ", ".join(f'"{other}"' for other in stored) or "none"
+                advice = f"correct the name that it is given, as the export has {known}"
             raise ValueError(
-                f'{checks.about(table.name)}the export {self._prefix} has no table "{name}"; leave '
-                'it out of vars_to_warm_start, or pass missing="empty"'
+                f'{checks.about(table.name)}the export {self._prefix} has no table "{name}"; '
+                + advice
             )
         if stored[name].quantize and lockstep.is_first():
             _LOG.warning(
@@ -158,7 +162,9 @@ def _matches(patterns: Sequence[str], table: StaticEmbTable, ending: str) -> boo
 def _prefix(source: Any) -> str:
     path = os.fsdecode(source)
     if not is_at_url(path):
-        return (os.path.isdir(path) and tf.train.latest_checkpoint(path)) or path
+        of_export = os.path.join(path, "variables", "variables")
+        fallback = of_export if os.path.isfile(f"{of_export}.index") else path
+        return (os.path.isdir(path) and tf.train.latest_checkpoint(path)) or fallback
     path = paths.check("warm_start_from", path)
     for prefix in (path, f"{path}/variables/variables"):
         if prefixes.is_prefix(prefix):
