@@ -297,6 +297,29 @@ def test_savers_that_hold_rows(folder, kind):
         assert_close(job.read([7]), [[7]])
 
 
+@advice(
+    (
+        "mxrec.Saver keeps tables with every checkpoint",
+        {"kind": tf.train.Saver},
+        {"kind": mxrec.Saver},
+    )
+)
+def test_evaluating_an_earlier_step(folder, kind):
+    with filled([1], dim=1) as job:
+        step_in(job.sess).load(1, job.sess)
+        prefix = kind().save(job.sess, str(folder / "model"), 1, write_meta_graph=False)
+        job.fill([1], offset=1), step_in(job.sess).load(2, job.sess), job.save(folder, 2)
+        tf.train.Saver().save(job.sess, str(folder / "mxrec-dense"), 2, write_meta_graph=False)
+    with tf.Graph().as_default():
+        step, table = tf.train.create_global_step(), mxrec.get_embedding_table("item", 1, 4)
+        rows = mxrec.embedding_lookup(table, 1, training=False)
+        scaffold = tf.train.Scaffold(saver=kind())
+        creator = tf.train.ChiefSessionCreator(scaffold, checkpoint_filename_with_path=prefix)
+        hooks = [mxrec.CheckpointHook(folder)] * (kind is tf.train.Saver)
+        with tf.train.MonitoredSession(creator, hooks) as sess:
+            assert sess.run([step, rows]) == [1, 1]
+
+
 @story
 def test_a_monitored_session_in_place_of_an_estimator(folder):
     with advised("Use mxrec.Saver with a MonitoredTrainingSession"):

@@ -7,7 +7,6 @@ import tensorflow.compat.v2 as tf2
 import mxrec
 from tests import model
 from tests.advice.following import advice, advised, story
-from tests.device.test_ahead import Compiled
 from tests.distributed.cases import session, start
 from tests.driver import assert_close
 from tests.environment import newest_only
@@ -27,7 +26,8 @@ BATCHES = [[0, 1], [1, 2]]
         {"padding_id": 0, "ahead": {"padding_id": 0}, "expected": [0, 3, 4]},
     ),
     ("leave it out, and give look_ahead the key", {"now": 7}, {"ahead": {"now": "time"}}),
-    ("call look_ahead last", {"batch_last": True}, {}),
+    ("unbatched; call look_ahead last", {"last": lambda plans: plans.batch(1)}, {}),
+    ("in order; call look_ahead last", {"last": lambda plans: plans.cache()}, {}),
     ("take its .ids for anything else", {"ids_of": lambda plan: tf.reshape(plan, [2])}, {}),
     (
         "max_distinct_ids=1 of look_ahead. Raise that, or leave it unset",
@@ -40,7 +40,7 @@ def test_training(
     _,
     planned="item",
     ahead=None,
-    batch_last=False,
+    last=lambda plans: plans,
     ids_of=lambda plan: plan.ids,
     expected=(4, 3, 4),
     **arguments,
@@ -49,8 +49,8 @@ def test_training(
         table = mxrec.get_embedding_table("item", 1, 8, 5.0, max_cold_secs=1)
         tables = {"ids": mxrec.get_embedding_table(planned, 1, 8) if planned != "item" else table}
         data = tf.data.Dataset.from_tensor_slices({"ids": np.int64(BATCHES), "time": [7, 7]})
-        data = mxrec.look_ahead(data, tables, **(ahead or {}))
-        iterator = tf.data.make_initializable_iterator(data.batch(1) if batch_last else data)
+        data = mxrec.look_ahead(data.cache(), tables, **(ahead or {}))
+        iterator = tf.data.make_initializable_iterator(last(data))
         plan = iterator.get_next()["ids"]
         step = mxrec.SGDOptimizer(1.0).minimize(mxrec.embedding_lookup(table, plan, **arguments))
         sess.run(mxrec.get_init_hashtable_op())
@@ -93,18 +93,13 @@ def test_plans_of_two_batches(_):
         assert_close(layer(plans[key], training=True), [[1], [1]])
 
 
-@advice(
-    (
-        "leave the step uncompiled, or keep all rows on the device",
-        {**DEVICE, "kind": Compiled, "on_host": 8},
-        {**DEVICE, "kind": Job, "on_host": 8},
-        {**DEVICE, "kind": Compiled, "on_host": 0},
-    )
-)
-def test_xla(_, kind, on_host):
-    with session() as sess:
-        job = kind(sess, BATCHES, table={"host_vocabulary_size": on_host})
-        job.follow(expecting(64), range(2))
+@advice(("Leave look_ahead out of data that does not train", {"ahead": True}, {"ahead": False}))
+def test_evaluating(_, ahead):
+    table = mxrec.get_embedding_table("item", 1, 8, weights=[[5.0]])
+    data = tf.data.Dataset.from_tensors({"ids": np.int64([0, 1])})
+    (batch,) = mxrec.look_ahead(data, {"ids": table}) if ahead else data
+    assert_close(mxrec.embedding_lookup(table, batch["ids"], training=False), [[5], [0]])
+    assert table.size() == 1
 
 
 @advice(

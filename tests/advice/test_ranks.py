@@ -16,6 +16,7 @@ from tests.driver import Driver, assert_close
 from tests.keras_layers.any_keras.twins import (
     IDS,
     LABELS,
+    MATRIX,
     LossScaleOptimizer,
     around,
     assert_twins,
@@ -62,6 +63,24 @@ def trained(_, wrap=Optimizer, **arguments):
     return ours
 
 
+def weighted(_, class_weight=None):
+    own, labels = slice(mxrec.get_rank_id(), None, 2), np.float32(LABELS > 0)
+    layer, weights = our_layer(), 1 + 2 * labels[:, 0]
+    ids = keras.Input((3,), dtype="int64", name="ids")
+    model = keras.Model({"ids": ids}, keras.layers.Flatten()(layer(ids)))
+    model.compile(
+        Optimizer(keras.optimizers.SGD(1.0)),
+        lambda _, rows: tf.reduce_sum(rows, 1),
+        run_eagerly=True,
+    )
+    columns = {"ids": IDS[own]}, labels[own], weights[own]
+    data = tf.data.Dataset.from_tensors(columns[:2] if class_weight else columns)
+    plans = mxrec.look_ahead(data, {"ids": layer.params})
+    model.fit(plans, verbose=0, shuffle=False, class_weight=class_weight)
+    sums = np.bincount(IDS.ravel(), weights.repeat(3)) / len(IDS)
+    assert_close(layer(np.arange(4)), MATRIX - sums[:, None])
+
+
 def reduce_by_hand(_, reduce):
     layer = our_layer(weights=np.zeros((4, 2)), optimizer=mxrec.SGDOptimizer(1.0))
     with tf.GradientTape() as tape:
@@ -94,6 +113,7 @@ def on_each_rank(folder):
         (save_and_load, "use a file system that all ranks have mounted", {"own_folder": True}, {}),
         (save_and_load, "raise device_vocabulary_size to at least 6", {"size": 4}, {"size": 6}),
         (export, "export the tensor that it is given", {"summed": True}, {"summed": False}),
+        (weighted, "put sample weights in the dataset", {"class_weight": {0: 1, 1: 3}}, {}),
         (trained, "Compile with mxrec.keras.Optimizer", {"wrap": bare}, {}),
         (
             trained,
