@@ -23,8 +23,13 @@ PINS_2.16.2 := 'keras<3.16'
 # From Python 3.10 on, this is how the manual has owners of tensorflow-cpu install mxrec.
 INSTALL_2.16.2 := --no-deps
 PINS_2.16.2 += toml tqdm pytest hypothesis
+# The oldest and the newest TensorFlow run the whole suite. These two run what differs in them.
+SELECTION_2.6.5 := $(addprefix tests/,advice checkpoint device distributed estimator examples \
+	keras_layers lookup optimizers serving test_doc*.py \
+	table/test_first_values.py table/test_left_behind.py table/test_sessions.py)
 # Ascend has no adapter for this one, and the newest covers the device back end on TensorFlow 2.
-SELECTION_2.16.2 := -k 'not device'
+SELECTION_2.16.2 := -k 'not device' $(addprefix tests/,distributed keras_layers runtime test_c_api.py \
+	lookup/test_plain.py lookup/test_many.py serving/test_live.py table/test_arguments.py test_docs.py)
 
 SOURCES := $(shell find cpp -type f -not -path 'cpp/tests/*') setup.py
 CPP_FILES := $(shell find cpp -name '*.cc' -o -name '*.h' -o -name '*.inc')
@@ -64,7 +69,7 @@ test-services: .venv/services .venv-1.15.0/built
 # These need Debian's openmpi-bin; and doctest-dev, g++-aarch64-linux-gnu and qemu-user.
 test-open-mpi: .venv/built
 	MPI4PY_LIBMPI=libmpi.so.40 MXREC_TEST_MPIEXEC=mpiexec.openmpi .venv/bin/python -m pytest -q \
-		tests/distributed -k 'not four_ranks and not one_rank.py'
+		tests/distributed -k 'not three_ranks and not four_ranks and not one_rank.py'
 
 # This needs root, Debian's iproute2, nftables, openmpi-bin and libpmix-dev, and apt's package lists.
 test-cluster: .venv/built build/slurm

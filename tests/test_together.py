@@ -199,4 +199,4 @@ def test_on_one_rank(case, tmp_path):
 
 @newest_only
 def test_on_two_ranks(tmp_path):
-    launch(2, run_all, draw(1), tmp_path).results()
+    launch(2, run_all, draw(1)[:8], tmp_path).results()

@@ -93,7 +93,13 @@ class ShardSpec:
 
 
 class EmbDistributionStrategy(str, enum.Enum):
-    """How a table is spread over ranks: sharded by id (`MP`), or copied to each (`DP`)."""
+    """How a table is spread over ranks: sharded by id (`MP`), or copied to each (`DP`).
+
+    >>> copied = mxrec.EmbDistributionStrategy.DP
+    >>> table = mxrec.get_embedding_table("country", 8, 300, distribution_strategy=copied)
+    >>> table.dist_strategy == "DP"
+    True
+    """
 
     MP = "MP"
     DP = "DP"

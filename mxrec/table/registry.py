@@ -162,7 +162,16 @@ def _warn_of_differences(existing: TableSpec, arguments: Mapping[str, Any]) -> N
 
 
 def get_existing_tables() -> list[StaticEmbTable]:
-    """The tables of the current graph, in the order in which they were made."""
+    """The tables of the current graph, in the order in which they were made.
+
+    Raises:
+      RuntimeError: the graph was imported from a meta graph, which brings no tables.
+
+    >>> with tf.Graph().as_default():
+    ...     _ = mxrec.get_embedding_table("item", 8, 1000)
+    ...     [table.name for table in mxrec.get_existing_tables()]
+    ['item']
+    """
     listed = tf.get_collection(EMBEDDING_TABLE_COLLECTION)
     tables = [table for table in listed if isinstance(table, StaticEmbTable)]
     if listed and not tables:
@@ -192,6 +201,16 @@ def _imported(names: Sequence[str]) -> RuntimeError:
 
 
 def get_init_hashtable_op() -> list[tf.Operation]:
-    """One op per table, which gives a session a new table unless it has that table already."""
+    """One op per table, which gives a session a new table unless it has that table already.
+
+    Raises:
+      RuntimeError: the graph was imported from a meta graph, which brings no tables.
+
+    >>> with tf.Graph().as_default(), tf.Session() as sess:
+    ...     table = mxrec.get_embedding_table("item", 8, 1000)
+    ...     _ = sess.run(mxrec.get_init_hashtable_op())
+    ...     int(sess.run(table.size()))
+    0
+    """
     get_existing_tables()  # It refuses an imported graph, whose tables would stay empty.
     return tf.get_collection(INIT_HASHTABLE_COLLECTION)

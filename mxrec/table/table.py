@@ -67,6 +67,13 @@ class StaticEmbTable:
 
     Methods return an op or tensors in a graph, and act at once when eager. Each acts on this
     rank's shard.
+
+    >>> with tf.Graph().as_default(), tf.Session() as sess:
+    ...     table = mxrec.get_embedding_table("item", 2, 1000)
+    ...     _ = sess.run(mxrec.get_init_hashtable_op())
+    ...     _ = sess.run(table.upsert([7], [[1.0, 2.0]]))
+    ...     [array.tolist() for array in sess.run(table.export())]
+    [[7], [[1.0, 2.0]]]
     """
 
     def __init__(self, spec: TableSpec, table_id: int) -> None:

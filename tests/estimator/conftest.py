@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import tensorflow.compat.v1 as tf
 
-collect_ignore = (
-    [] if hasattr(tf, "estimator") else ["test_example.py", "test_modes.py", "test_ranks.py"]
-)
+if not hasattr(tf, "estimator"):
+    collect_ignore = [
+        p.name for p in Path(__file__).parent.glob("test_*") if p.stem != "test_import"
+    ]
