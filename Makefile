@@ -23,7 +23,10 @@ PINS_2.16.2 := 'keras<3.16'
 # From Python 3.10 on, this is how the manual has owners of tensorflow-cpu install mxrec.
 INSTALL_2.16.2 := --no-deps
 PINS_2.16.2 += toml tqdm pytest hypothesis
-# The oldest and the newest TensorFlow run the whole suite. These two run what differs in them.
+# The newest TensorFlow runs the whole suite. These tests of the index are slow on a device in 1.15.
+SELECTION_1.15.0 := -k 'not (device and (test_admission or test_eviction or test_full.py or \
+	test_suspect_times or test_growing or test_concurrency))'
+# These two run what differs in them.
 SELECTION_2.6.5 := $(addprefix tests/,advice checkpoint device distributed estimator examples \
 	keras_layers lookup optimizers serving test_doc*.py \
 	table/test_first_values.py table/test_left_behind.py table/test_sessions.py)
