@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import signal
 
 import hypothesis
 import pytest
@@ -24,6 +25,11 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # A shell starts its background jobs deaf to Ctrl-C, which some tests press.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_itemcollected(item):

@@ -47,10 +47,10 @@ from unittest import mock
 
 stand_in = mock.MagicMock(load_op_library=ctypes.CDLL, __version__="0.9")
 stand_in.compat.v1 = stand_in
-names = "compat compat.v1 compat.v2 python.client python.framework python.ops"
-for name in ["tensorflow", *(f"tensorflow.{name}" for name in names.split())]:
+for name in ("tensorflow", "tensorflow.compat", "tensorflow.compat.v1"):
     sys.modules[name] = stand_in
-import mxrec
+sys.modules["mxrec._api"] = sys.modules["mxrec.runtime.compat"] = stand_in  # They subclass it.
+import mxrec.runtime.native
 """
 
 

@@ -58,7 +58,7 @@ def test_sparse_weights_must_sit_where_the_ids_do(sess, pool):
 def test_ragged_weights_must_be_cut_as_the_ids_are(sess, pool):
     driver = Driver(sess)
     lengths = tf.placeholder(tf.int64, [None])
-    ones = tf.ones([tf.reduce_sum(lengths)])
+    ones = tf.fill([tf.reduce_sum(lengths)], 1.0)
     weights = tf.RaggedTensor.from_row_lengths(ones, lengths, validate=False)
     result = pool(driver.table, ragged(BAGS), weights)
     for cut in ([1, 2], [2, 2], [3], [2, 1, 0]):
