@@ -103,8 +103,12 @@ int32_t Groups::FormGroups(int64_t start, int64_t size, const Weigh& weigh) {
     const int64_t id = ids[i];
     ids[groups] = id;
     uint64_t at = QuickMix(id) & mask;
+    // All ones wrap round to the next group. GCC would compile std::min to a branch.
+    const auto or_next = [groups](uint32_t entry) {
+      return entry + ((groups + 1) & -(entry >> 31));
+    };
     uint32_t group;
-    while (group = std::min(table[at], groups), ids[group] != id) at = (at + 1) & mask;
+    while (group = or_next(table[at]), ids[group] != id) at = (at + 1) & mask;
     members[i] = table[at] = group;
     groups += group == groups;
     counts[group] += weigh(i);

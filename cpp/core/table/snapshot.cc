@@ -151,7 +151,11 @@ RowsAside::RowsAside(const Snapshot& snapshot)
   aside_ = snapshot.hold_.store<HostRows>().SetAside(snapshot.NextRows(cursor, INT32_MAX));
   const IdMap<RowRecord>& rows = snapshot.hold_.index().rows();
   ParallelRanges(size(), 16384, size(), [&](int64_t i, int64_t end) {
-    for (; i < end; ++i) records_[i] = rows[aside_->slots()[i]];
+    const int32_t* const slots = aside_->slots().data();
+    for (; i < end; ++i) {
+      if (i + 32 < end) Prefetch(&rows[slots[i + 32]]);
+      records_[i] = rows[slots[i]];
+    }
   });
 }
 

@@ -8,6 +8,9 @@
 namespace mxrec {
 namespace {
 
+// Whatever its batch, a table's turn costs about as much as this many ids.
+constexpr int64_t kIdsPerTable = 256;
+
 std::vector<int64_t> IdsOf(const std::vector<TableSet::Query>& queries) {
   std::vector<int64_t> ids;
   for (const TableSet::Query& query : queries) ids.push_back(query.batch.ids.size);
@@ -56,7 +59,7 @@ void ForEachBatch(const std::vector<int64_t>& ids, const std::function<void(int6
       attempt(i);
     } else {
       small.push_back(i);
-      small_ids += ids[i];
+      small_ids += ids[i] + kIdsPerTable;
     }
   }
   ParallelFor(small.size(), small_ids, [&](int64_t task) { attempt(small[task]); });
