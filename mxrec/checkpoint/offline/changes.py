@@ -8,6 +8,7 @@ from typing import Iterator, Sequence
 import numpy as np
 
 from mxrec.checkpoint.format.merging import Merged
+from mxrec.checkpoint.offline.reading import as_arrays
 from mxrec.checkpoint.storage.manifest import MOST_STEP, Save, StoredTable
 from mxrec.checkpoint.storage.opening import Opened, Place
 from mxrec.runtime import checks
@@ -31,13 +32,7 @@ def net_changes(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The ids and rows that deltas, newest first, leave; and the other ids that they remove."""
     chain = [delta.shards for delta in reversed(deltas)]
-    rows = Merged(chain, "rows")
-    keys, values = np.empty(rows.count, np.int64), np.empty((rows.count, dim), np.float32)
-    start = 0
-    for chunk in rows.chunks(["ids", "values"]):
-        end = start + len(chunk["ids"])
-        keys[start:end], values[start:end] = chunk["ids"], chunk["values"]
-        start = end
+    keys, values = as_arrays(Merged(chain, "rows"), dim)
     shards = (shard for link in chain for shard in link)
     gone = [chunk["ids"] for shard in shards for chunk in shard.chunks("removed_rows", ["ids"])]
     if not gone:

@@ -119,7 +119,11 @@ def read_table(
 
 
 def arrays_of(opened: Opened, name: str) -> tuple[np.ndarray, np.ndarray]:
-    rows, dim = stored_rows(opened, name)
+    return as_arrays(*stored_rows(opened, name))
+
+
+def as_arrays(rows: Merged, dim: int) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and the values of all these rows."""
     keys, values = np.empty(rows.count, np.int64), np.empty((rows.count, dim), np.float32)
     start = 0
     for chunk in rows.chunks(["ids", "values"]):
