@@ -7,7 +7,7 @@ import io
 import shutil
 import time
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Iterator
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -15,15 +15,10 @@ import tensorflow.compat.v1 as tf
 import mxrec
 from benchmarks import inputs, machine
 from benchmarks.figures import Figure
+from benchmarks.machine import seconds_of
 from mxrec import cli
 
 _BATCH = 500_000
-
-
-def _seconds(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> float:
-    start = time.perf_counter()
-    call(*arguments, **keywords)
-    return time.perf_counter() - start
 
 
 class _Job:
@@ -53,15 +48,15 @@ def _job(count: int, rows: int, dim: int) -> Iterator[_Job]:
 def many_tables(size: int, folder: Path) -> dict[str, float]:
     with _job(size, 100, 4) as job, tf.Session() as fresh:
         return {
-            "first save": _seconds(job.saver.save, job.sess, folder, 1),
-            "first load": _seconds(job.saver.load, fresh, folder),
+            "first save": seconds_of(job.saver.save, job.sess, folder, 1),
+            "first load": seconds_of(job.saver.load, fresh, folder),
         }
 
 
 def export(size: int, folder: Path) -> dict[str, float]:
     with _job(size, 100, 4) as job:
         signature = {"ids": job.ids}, {"rows": job.output}
-        return {"export": _seconds(mxrec.export_saved_model, job.sess, folder, *signature)}
+        return {"export": seconds_of(mxrec.export_saved_model, job.sess, folder, *signature)}
 
 
 def delta(size: int, folder: Path) -> dict[str, float]:
@@ -69,7 +64,7 @@ def delta(size: int, folder: Path) -> dict[str, float]:
         job.saver.save(job.sess, folder, 1)
         job.train(np.arange(size))
         job.saver.save(job.sess, folder, 2, incremental=True)
-        return {"load": _seconds(job.saver.load, job.sess, folder)}
+        return {"load": seconds_of(job.saver.load, job.sess, folder)}
 
 
 def chain(size: int, folder: Path) -> dict[str, float]:
@@ -78,7 +73,7 @@ def chain(size: int, folder: Path) -> dict[str, float]:
             job.train(np.random.default_rng(step).choice(20_000, 5000))
             job.saver.save(job.sess, folder, step, incremental=True)
     with contextlib.redirect_stdout(io.StringIO()):
-        return {"mxrec verify": _seconds(cli.main, ["verify", str(folder)])}
+        return {"mxrec verify": seconds_of(cli.main, ["verify", str(folder)])}
 
 
 def tenfold(scratch: Path, toy: bool, rounds: int) -> Iterator[Figure]:

@@ -9,7 +9,7 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
@@ -25,6 +25,12 @@ def describe() -> dict[str, Any]:
         "cores": cores(),
         "memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
     }
+
+
+def seconds_of(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> float:
+    start = time.perf_counter()
+    call(*arguments, **keywords)
+    return time.perf_counter() - start
 
 
 def copy_speed(size: int, repeats: int = 7) -> list[float]:

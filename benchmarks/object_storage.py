@@ -7,9 +7,7 @@ a save or load weighs the most.
 from __future__ import annotations
 
 import shutil
-import time
 from pathlib import Path
-from typing import Any, Callable
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -17,15 +15,10 @@ import tensorflow.compat.v1 as tf
 import mxrec
 from benchmarks import inputs
 from benchmarks.figures import Figure
+from benchmarks.machine import seconds_of
 from tests.checkpoint import minio
 
 _BATCH = 500_000
-
-
-def _seconds(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> float:
-    start = time.perf_counter()
-    call(*arguments, **keywords)
-    return time.perf_counter() - start
 
 
 def object_storage(scratch: Path, toy: bool) -> list[Figure]:
@@ -46,10 +39,10 @@ def object_storage(scratch: Path, toy: bool) -> list[Figure]:
         mxrec.latest_step("s3://bench/saved")  # Both clients are now connected.
         saves, loads = [], []
         for _ in range(rounds):
-            upload = _seconds(s3.put, str(local), "bench/plain", recursive=True)
-            saves.append(upload / _seconds(saver.save, sess, "s3://bench/saved", 1))
-            download = _seconds(s3.get, "bench/plain", str(copy), recursive=True)
-            loads.append(download / _seconds(saver.load, sess, "s3://bench/saved"))
+            upload = seconds_of(s3.put, str(local), "bench/plain", recursive=True)
+            saves.append(upload / seconds_of(saver.save, sess, "s3://bench/saved", 1))
+            download = seconds_of(s3.get, "bench/plain", str(copy), recursive=True)
+            loads.append(download / seconds_of(saver.load, sess, "s3://bench/saved"))
             s3.rm(s3.find("bench"))
             shutil.rmtree(copy)
     case = f"{rows:,} rows of dim 16, with Adam"

@@ -16,6 +16,7 @@ import tensorflow.compat.v1 as tf
 import mxrec
 from benchmarks import inputs, machine
 from benchmarks.figures import Figure
+from benchmarks.machine import seconds_of
 
 _IDS_ASKED = 13_312
 _PATTERNS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -62,12 +63,6 @@ def _job(rows: int, dim: int = 16, pattern: str = "random ids") -> Iterator[_Job
         yield _Job(sess, rows, dim, pattern)
 
 
-def _seconds(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> float:
-    start = time.perf_counter()
-    call(*arguments, **keywords)
-    return time.perf_counter() - start
-
-
 def _binary_search(sess: tf.Session, keys: np.ndarray, rows: np.ndarray) -> Callable[..., Any]:
     """A lookup in sorted ids, in stock ops."""
     order, variables = np.argsort(keys), []
@@ -101,7 +96,9 @@ def export_lookups(scratch: Path, toy: bool) -> list[Figure]:
             np.testing.assert_array_equal(ours(requests[0]), theirs(requests[0]))
             ratios = []
             for _ in range(1 if toy else 5):
-                taken = [np.median([_seconds(f, ids) for ids in requests]) for f in (theirs, ours)]
+                taken = [
+                    np.median([seconds_of(f, ids) for ids in requests]) for f in (theirs, ours)
+                ]
                 ratios.append(taken[0] / taken[1])
         case = f"{rows:,} rows, {pattern}"
         figures.append(Figure(case, "speed over a binary search", ratios, "×", at_least=target))
@@ -133,7 +130,7 @@ def _latencies(model: Any, requests: list[np.ndarray], meanwhile: Callable[[], A
     beside, taken = threading.Thread(target=meanwhile), []
     beside.start()
     while beside.is_alive() or not taken:
-        taken.append(_seconds(model.predict, ids=requests[len(taken) % len(requests)]))
+        taken.append(seconds_of(model.predict, ids=requests[len(taken) % len(requests)]))
     return taken
 
 
