@@ -2,12 +2,14 @@
 
 import contextlib
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
 import mxrec
+from mxrec.runtime import native
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
@@ -138,3 +140,9 @@ class Driver:
         contents = self.contents()
         assert contents.keys() == expected.keys()
         assert_close([contents[key] for key in expected], list(expected.values()))
+
+
+def memory_of_at_most(size):
+    """A scope in which Python's requests for more bytes than that find them not to be there."""
+    require = native.core.require_memory
+    return mock.patch.object(native.core, "require_memory", lambda n: require((n > size) << 60))

@@ -134,6 +134,8 @@ class Rig:
             return {"handle": self.device, "ledger": np.zeros(292, np.int64)}
         elif name == "update":
             inputs = dict(rule, tickets=self.call("lookup").ticket, gradients=GRADIENT)
+        elif name == "expect":
+            inputs = {"rule": text("adagrad"), "first_state": np.ones(DIM, np.float32)}
         elif name == "accumulate":
             inputs = {"runs": np.int64(2), "least_ids": np.int64(0)}
             inputs.update(tickets=self.call("lookup").ticket, gradients=GRADIENT)

@@ -57,6 +57,11 @@ void Update(Context& context, Shard& shard) {
   for (const Gradient& gradient : gradients) NoteRunOf(gradient.ticket);
 }
 
+void Expect(Context& context, Shard& shard) {
+  const Span<const float> first_state = context.Input<float>(2);
+  shard.Expect({context.String(1), {first_state.begin(), first_state.end()}});
+}
+
 void Accumulate(Context& context, Shard& shard) {
   const auto allocate = [&](int64_t ids) {
     return std::pair(context.Output<int32_t>(0, {Ticket::Ints(ids)}),
@@ -121,6 +126,8 @@ void Clock(Context& context, Shard& shard) { *context.Output<int64_t>(0, {}) = s
                 {},
                 {"N: int >= 1"}},
                Kernel<Collective<BesidePlanner<Update>>>),
+    RegisterOp({"MxrecExpect", {kHandle, "rule: uint8", "first_state: float"}, {}},
+               Kernel<OnShard<Expect>>),
     RegisterOp({"MxrecUpsert", {kHandle, "ids: int64", "rows: float"}, {}},
                Kernel<OnShard<Upsert<Origin::kUser>>>),
     RegisterOp({"MxrecUpsertWeights", {kHandle, "ids: int64", "rows: float"}, {}},

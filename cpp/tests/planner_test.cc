@@ -2,13 +2,16 @@
 
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <mutex>
 #include <numeric>
 #include <random>
 #include <thread>
 
 #include "core/base/threads.h"
+#include "core/table/device_shard.h"
 #include "core/table/entries.h"
 #include "core/table/snapshot.h"
 
@@ -18,7 +21,7 @@ namespace {
 constexpr int64_t kDim = 3, kIds = 300, kStreams = 3, kTurns = 30, kBatch = 12, kDepth = 2;
 using Ids = std::vector<int64_t>;
 
-std::shared_ptr<Shard> NewShard() {
+ShardOptions Options() {
   SetThreads(4);
   SetWarningSink([](const std::string&) {});
   ShardOptions options;
@@ -29,6 +32,11 @@ std::shared_ptr<Shard> NewShard() {
   options.index.on_full = FindPolicy("lru");
   options.index.max_cold_secs = 1;
   options.index.preallocate = false;
+  return options;
+}
+
+std::shared_ptr<Shard> NewShard() {
+  ShardOptions options = Options();
   // A stream's last step may not have been noted yet.
   options.storage.disk_capacity = kIds - kStreams * (kDepth + 2) * kBatch;
   options.storage.folder = std::getenv("TMPDIR") ? std::getenv("TMPDIR") : "/tmp";
@@ -111,6 +119,39 @@ TEST_CASE("a planner loses no update and leaks no pin, however its streams end")
   for (int turn = 0; turn < 5; ++turn) planner->Submit(OrderOf(10, {turn}));
   shard.reset();  // Under its jobs.
   planner->Await();
+}
+
+TEST_CASE("a ledger that is read late, twice or out of order counts each step once") {
+  const auto shard = std::make_shared<DeviceShard>(Options());
+  const std::shared_ptr<Planner> planner = Planner::Of(shard);
+  Ledger ledger = {0, 0, -1, {'s', 'g', 'd'}, 0, {}, {}};
+  std::mutex device;
+  std::vector<std::thread> threads;
+  for (int64_t stream = 1; stream <= kStreams; ++stream) {
+    threads.emplace_back([&, stream] {
+      for (int64_t turn = 0; turn < kTurns; ++turn) {
+        const int64_t serial = planner->Submit(OrderOf(stream, {turn, stream * kTurns + turn}));
+        planner->Collect(serial);
+        std::unique_lock<std::mutex> guard(device);
+        std::copy_backward(ledger.recent, std::end(ledger.recent) - 1, std::end(ledger.recent));
+        ledger.recent[0] = serial;
+        ++ledger.runs;
+        const Ledger read = ledger;
+        guard.unlock();
+        for (int64_t again = 0; again < turn % 3; ++again) planner->Settle(read);
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  planner->Settle(ledger);
+  planner->Await();
+  CHECK_EQ(shard->Step(), kStreams * kTurns);
+
+  // Only the id that no step has written still needs its first values. No earlier pin is left.
+  const Planned next = planner->Collect(planner->Submit(OrderOf(9, {0, kTurns, -5})));
+  CHECK_EQ(next.extras.size, (kFixedExtras + 1) * kDim);
+  shard->Evict(100);
+  CHECK_EQ(shard->GetStats().front(), 3);
 }
 
 }  // namespace

@@ -16,6 +16,7 @@
 #include "core/base/threads.h"
 #include "core/table/registry.h"
 #include "core/table/snapshot.h"
+#include "tests/exported.h"
 
 namespace mxrec {
 namespace {
@@ -63,16 +64,10 @@ void Step(Shard& shard, const std::vector<Gradient>& gradients) {
   shard.Update({"sgd", {}}, std::vector<float>{1}, gradients);
 }
 
+// The last number of each row.
 Contents Export(Shard& shard) {
-  Ids ids;
-  std::vector<float> rows;
-  shard.Export([&](int64_t size) {
-    ids.resize(size);
-    rows.resize(size * kDim);
-    return std::pair(ids.data(), rows.data());
-  });
   Contents contents;
-  for (size_t i = 0; i < ids.size(); ++i) contents[ids[i]] = rows[i * kDim + kDim - 1];
+  for (const auto& [id, row] : Exported(shard)) contents[id] = row.back();
   return contents;
 }
 

@@ -13,13 +13,13 @@
 #include "core/base/threads.h"
 #include "core/storage/disk_rows.h"
 #include "core/table/snapshot.h"
+#include "tests/exported.h"
 
 namespace mxrec {
 namespace {
 
 constexpr int64_t kDim = 5;
 using Ids = std::vector<int64_t>;
-using Contents = std::map<int64_t, std::vector<float>>;
 
 std::string Folder() { return std::getenv("TMPDIR") ? std::getenv("TMPDIR") : "/tmp"; }
 
@@ -65,20 +65,6 @@ struct Step {
   std::vector<int32_t> ticket;
   Plan plan;
 };
-
-Contents Export(Shard& shard) {
-  Ids ids;
-  std::vector<float> rows;
-  shard.Export([&](int64_t size) {
-    ids.resize(size);
-    rows.resize(size * kDim);
-    return std::pair(ids.data(), rows.data());
-  });
-  Contents contents;
-  for (size_t i = 0; i < ids.size(); ++i)
-    contents[ids[i]].assign(&rows[i * kDim], &rows[i * kDim] + kDim);
-  return contents;
-}
 
 TEST_CASE("records on a disk are those of a map, queued or written, at any fill") {
   for (const int64_t bytes : {2, 22, 5000}) {
@@ -139,7 +125,7 @@ TEST_CASE("a shard in tiers, growing or not, gives the bits of a flat one") {
       }
       CHECK(read[0] == read[1]);
     }
-    CHECK(Export(flat) == Export(tiered));
+    CHECK(Exported(flat) == Exported(tiered));
     CHECK_GT(tiered.GetStats().back(), 1000);
   }
 }
@@ -205,7 +191,7 @@ TEST_CASE("plans that fetch beside steps, reads, upserts and snapshots lose no u
 TEST_CASE("a fork cannot write to its parent's scratch file") {
   Shard shard(Options(1, 10));
   for (int64_t id = 0; id < 3; ++id) Step(shard, {id}, Pinning::kNone);
-  const Contents before = Export(shard);
+  const RowsById before = Exported(shard);
   const pid_t child = fork();
   if (child == 0) {
     try {
@@ -218,7 +204,7 @@ TEST_CASE("a fork cannot write to its parent's scratch file") {
   int status = -1;
   waitpid(child, &status, 0);
   CHECK_EQ(status, 0);
-  CHECK(Export(shard) == before);
+  CHECK(Exported(shard) == before);
 }
 
 TEST_CASE("an array keeps its contents as it grows, and the rest is zeros") {

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Callable, NamedTuple, Sequence
+import itertools
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.index_contents import IndexContents
-from mxrec.backends.interface import Groups, Request, Store
-from mxrec.runtime import scopes
-from mxrec.runtime.native import ops, optional_input, shaped, text_input
+from mxrec.backends.interface import Groups, Request, Rule, Store
+from mxrec.runtime import compat, scopes
+from mxrec.runtime.native import core, ops, optional_input, shaped, text_input
 from mxrec.specs.contents import Contents
 from mxrec.specs.table import STATS, ShardSpec
 
 # TensorFlow's error for use before init shows this name.
 OWNER_VARIABLE = "needs_get_init_hashtable_op"
+_flags = itertools.count(-1, -1)
 
 
 def batch_inputs(request: Request) -> list[tf.Tensor]:
@@ -136,8 +138,31 @@ class IndexedShard(Store):
         options, *numbers = create_inputs(spec, store)
         self._index = Owner(lambda: ops.mxrec_create(text_input(options), *numbers, block), after)
         self._initializer = self._index.initializer
+        self._init: Any = None
+        self._has_run_init = next(_flags)
         if holds_rows:
-            self._initializer = self._with_weights(self._initializer, spec)
+            self._initializer = self._with_weights(self._open_init(self._initializer), spec)
+
+    def _open_init(self, created: tf.Operation | None) -> tf.Operation | None:
+        """An op that follows `created`, and to which an optimizer can still add work.
+
+        Scripts take the init op before they build their optimizer.
+        """
+        if created is not None:
+            noted = ops.mxrec_raise_flag(self._has_run_init)
+            self._init = tf.group(created, noted, name="init_rows")
+        return self._init
+
+    def _init_is_open(self) -> bool:
+        return self._init is not None and not core.is_raised(self._has_run_init)
+
+    def expect(self, rule: Rule) -> None:
+        if not (self.spec.disk_capacity and self._init_is_open()):
+            return
+        first_state = np.array(rule.first_state(self.spec.dim), np.float32)
+        with tf.init_scope(), tf.control_dependencies([self._index.initializer]):
+            reserved = ops.mxrec_expect(self._index.read(), text_input(rule.name), first_state)
+        compat.add_control_input(self._init, reserved)
 
     @property
     def initializer(self) -> tf.Operation | None:
@@ -189,7 +214,7 @@ class IndexedShard(Store):
         gradients: Sequence[tf.Tensor],
         size: int | None = None,
     ) -> Accumulated:
-        """See cpp/core/accumulator.h. With a `size`, the result is padded to that many ids."""
+        """See cpp/core/table/accumulator.h. With a `size`, the result is padded to so many ids."""
         ticket, mean, due = ops.mxrec_accumulate(self.handle(), runs, size or 0, tickets, gradients)
         return Accumulated(
             shaped(ticket, [None]), shaped(mean, [size, self.spec.dim]), shaped(due, [])

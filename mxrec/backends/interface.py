@@ -58,7 +58,7 @@ class Rule:
     """An optimizer's update of one row.
 
     Attributes:
-      name: the rule's name in cpp/core/simd/rules.inc and in checkpoints.
+      name: the rule's name in cpp/core/kernels/rules.inc and in checkpoints.
       vectors: the first value of each vector of the state, which has one number per weight.
       scalars: the first value of each scalar, which has one number per row. A row's state is
         stored as its vectors, then its scalars.
@@ -124,6 +124,10 @@ class Store(abc.ABC):
         self, rule: Rule, hyper: tf.Tensor, gradients: Sequence[tuple[Ticket, tf.Tensor]]
     ) -> tf.Operation | None:
         """One step per id, on the dense gradients of watched tensors. `hyper` is float32 `[h]`."""
+
+    @abc.abstractmethod
+    def expect(self, rule: Rule) -> None:
+        """Has the init op, unless it has run, reserve a disk's space for that rule's state."""
 
     def submit(self, request: Request, ahead: Ahead, limits: Limits) -> tf.Tensor:
         """Starts to plan a training lookup beside the caller, and gives an int64 serial number."""

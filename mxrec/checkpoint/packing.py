@@ -1,4 +1,4 @@
-"""A whole shard as a JSON-able header and named arrays in memory, for other containers to carry."""
+"""A whole shard as a JSON-able header and named arrays, for other containers to carry."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from mxrec.checkpoint import signals
 from mxrec.checkpoint.format.arrays import ShardArrays, chunks_of
 from mxrec.checkpoint.format.header import FORMAT, Header, Layout, check_format
 from mxrec.checkpoint.load import one_shard
-from mxrec.runtime import tensors
+from mxrec.runtime import native
+from mxrec.runtime.arrays import zeros
 from mxrec.table.shards import check_session, initialized_contents, live_contents
-from mxrec.table.table import StaticEmbTable, inner_of
+from mxrec.table.table import InnerTable, StaticEmbTable, inner_of
 
 _LOG = logging.getLogger("mxrec")
 
@@ -23,19 +24,31 @@ _LOG = logging.getLogger("mxrec")
 Allocate = Callable[[Dict[str, Any], Dict[str, Layout]], Dict[str, Any]]
 
 
-def _in_memory(header: dict[str, Any], layouts: dict[str, Layout]) -> dict[str, np.ndarray]:
-    return {name: tensors.aligned(shape, dtype) for name, (dtype, shape) in layouts.items()}
+def require_room(table: InnerTable, layouts: Mapping[str, Layout], advice: str) -> None:
+    """Refuses, with that advice, a copy of these arrays for which there is no memory."""
+    native.require_memory(sum(layout.nbytes for layout in layouts.values()), table.about + advice)
+
+
+def _new_arrays(table: InnerTable, layouts: Mapping[str, Layout]) -> dict[str, np.ndarray]:
+    folder = table.spec.scratch_folder
+    if folder is None:
+        require_room(table, layouts, "there is no memory for a copy of it")
+    return {name: zeros(shape, dtype, folder) for name, (dtype, shape) in layouts.items()}
 
 
 def pack(
-    table: StaticEmbTable, sess: tf.Session | None = None, allocate: Allocate = _in_memory
+    table: StaticEmbTable, sess: tf.Session | None = None, allocate: Allocate | None = None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """One moment of this rank's shard. It evicts nothing and leaves the base of deltas alone."""
+    """One moment of this rank's shard. It evicts nothing and leaves the base of deltas alone.
+
+    By default the arrays are in memory or, for a table with rows on a disk, in files beside those.
+    """
     (contents,) = live_contents([inner_of(table)], sess)
     with signals.deferred(), contents.snapshot() as snapshot:
         header = Header.of(snapshot, table.dim)
         stored = {"format": FORMAT, **header.to_json()}
-        arrays = allocate(stored, header.arrays())
+        layouts = header.arrays()
+        arrays = allocate(stored, layouts) if allocate else _new_arrays(inner_of(table), layouts)
         starts = dict.fromkeys(arrays, 0)
         for chunk in chunks_of(snapshot, header):
             signals.safe_point()

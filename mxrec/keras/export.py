@@ -12,10 +12,11 @@ from mxrec.keras.inputs import first_inputs
 from mxrec.keras.versions import declared_input, keras, spec_of
 from mxrec.lookup.reader import Read, substituting
 from mxrec.runtime import checks
+from mxrec.runtime.arrays import ALIGNMENT
 from mxrec.runtime.scopes import HOST
 from mxrec.serving import graphs, updatable
 from mxrec.serving.frozen import FrozenTable
-from mxrec.serving.layouts import ALIGNMENT, Options
+from mxrec.serving.layouts import Options
 from mxrec.serving.publishing import Rows, Servable, publish
 from mxrec.serving.signatures import dense_components
 from mxrec.table.table import InnerTable

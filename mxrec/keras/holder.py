@@ -20,6 +20,7 @@ from mxrec.keras.tracking import CheckpointHooks
 from mxrec.keras.versions import IS_KERAS_3, keras
 from mxrec.optimizers.base import SparseOptimizer
 from mxrec.runtime import checks, state
+from mxrec.runtime.arrays import zeros
 from mxrec.runtime.scopes import HOST
 from mxrec.specs.contents import NO_PROGRESS
 from mxrec.table.shards import live_contents, shard_of
@@ -46,6 +47,10 @@ _AUTOMATIC_NAME = re.compile(r"((all_to_all|field_wise|squashed)_)?embedding(_[0
 EXPORT_ADVICE = (
     "model.export and tf.saved_model.save would leave its rows behind; use "
     "mxrec.keras.export_saved_model(model, export_dir)"
+)
+_TOO_LARGE = (
+    "this kind of file passes through memory whole, and the table does not fit; call save_weights "
+    "with a .weights.h5 file, or use mxrec.keras.callbacks.Checkpoint"
 )
 
 
@@ -122,10 +127,12 @@ class TableHolder(CheckpointHooks, keras.layers.Layer):
             store[_HEADER] = self._encode(header)
             # Straight into the file where that can be, as the store would copy each array twice.
             group = versions.hdf5_group(store)
+            if group is None:
+                return self._in_memory(header, layouts)
+            if group.file.driver == "fileobj":  # Keras builds a .keras file in memory.
+                packing.require_room(self.inner, layouts, _TOO_LARGE)
             return {
-                name: np.empty(shape, dtype)
-                if group is None
-                else group.create_dataset(name, shape, dtype)
+                name: group.create_dataset(name, shape, dtype)
                 for name, (dtype, shape) in layouts.items()
             }
 
@@ -135,8 +142,12 @@ class TableHolder(CheckpointHooks, keras.layers.Layer):
             store[name] = arrays.pop(name)
 
     def load_own_variables(self, store: Any) -> None:
-        names = store.keys()
-        self._load({name: np.asarray(store[name]) for name in names}, "the Keras file")
+        self._load(versions.stored_arrays(store), "the Keras file")
+
+    def _in_memory(self, _: Any, layouts: Mapping[str, Layout]) -> dict[str, np.ndarray]:
+        """For containers that are read whole. One that could not be read back is not written."""
+        packing.require_room(self.inner, layouts, _TOO_LARGE)
+        return {name: zeros(shape, dtype) for name, (dtype, shape) in layouts.items()}
 
     def _prepare_save(self) -> None:
         if shard_of(self.inner)[1] > 1:
@@ -159,7 +170,7 @@ class TableHolder(CheckpointHooks, keras.layers.Layer):
 
     def _decode(self, arrays: Mapping[str, np.ndarray], source: str) -> Any:
         try:
-            return json.loads(arrays[_HEADER].tobytes())
+            return json.loads(np.asarray(arrays[_HEADER]).tobytes())
         except (KeyError, ValueError):
             raise ValueError(f"{self.inner.about}{source} has no table in its place") from None
 
@@ -187,7 +198,7 @@ class TableHolder(CheckpointHooks, keras.layers.Layer):
         # A restore calls this too, only to learn the names and types.
         if not callers.in_module(*versions.RESTORING_MODULES):
             self._prepare_save()
-            header, arrays = packing.pack(self.table)
+            header, arrays = packing.pack(self.table, allocate=self._in_memory)
             with tf.device(HOST):
                 tensors[_HEADER] = tf.constant(self._encode(header))
                 for name, array in arrays.items():

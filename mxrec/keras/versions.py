@@ -7,6 +7,7 @@ of `tf_keras`, and the legacy ones, which are all that TensorFlow 2.6 has.
 from __future__ import annotations
 
 import inspect
+import operator
 from typing import Any
 
 import tensorflow as tf
@@ -110,7 +111,19 @@ def is_in_functional_model(layer: Any) -> bool:
 
 def hdf5_group(store: Any) -> Any:
     """The group behind a layer's store once it has an entry, if the file is one of HDF5."""
-    return store._h5_entry_group if type(store).__name__ == "H5IOStore" else None
+    if type(store).__name__ == "H5IOStore":
+        return store._h5_entry_group
+    return store if hasattr(store, "create_dataset") else None
+
+
+def stored_arrays(store: Any) -> dict[str, Any]:
+    """A layer's arrays by name. Those in a file of HDF5 are not read yet, unlike the store's."""
+    group, names = hdf5_group(store), store.keys()
+    if group is None:
+        return {name: store[name] for name in names}
+    # This refuses links to other files, in the releases whose stores do.
+    get = getattr(inspect.getmodule(type(store)), "safe_get_h5_dataset", operator.getitem)
+    return {name: get(group, name) for name in names}
 
 
 _LEGACY_OPTIMIZER = (

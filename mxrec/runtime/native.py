@@ -50,6 +50,14 @@ def chosen_simd_level() -> str:
     return checks.choice("on this machine, the environment variable MXREC_SIMD", name, levels)
 
 
+def require_memory(size: int, advice: str) -> None:
+    """Raises `ResourceExhaustedError` unless that many bytes are free. Linux would kill the job."""
+    try:
+        core.require_memory(size)
+    except tf.errors.ResourceExhaustedError as error:
+        raise tf.errors.ResourceExhaustedError(None, None, f"{advice}: {error.message}") from None
+
+
 def text_input(text: str) -> tf.Tensor:
     """Text as an op's input."""
     return optional_input(np.frombuffer(text.encode(), np.uint8), tf.uint8)

@@ -9,8 +9,6 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.runtime import checks, compat
 
-_ALIGNMENT = 64
-
 
 def is_dense(value: Any) -> bool:
     return isinstance(value, (tf.Tensor, compat.Variable))
@@ -91,11 +89,3 @@ def same_shape(first: Any, second: Any) -> tf.Tensor:
     return tf.reduce_all(
         tf.equal(tf.concat([first, gap, second], 0), tf.concat([second, gap, first], 0))
     )
-
-
-def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An uninitialized array that TensorFlow can take without a copy."""
-    size = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)

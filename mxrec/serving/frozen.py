@@ -49,7 +49,7 @@ class FrozenTable:
     def __init__(self, table: InnerTable, quantize: str | None, make: Make) -> None:
         spec = table.spec
         self.layout = Layout(spec.name, spec.dimension, float(spec.default_value), quantize)
-        self._max_norm = spec.max_norm
+        self._max_norm, self._folder = spec.max_norm, spec.scratch_folder
         self.variables = {
             part: make(tf.as_dtype(dtype), [None, *rest], self.layout.variable(part))
             for part, (dtype, *rest) in self._parts().items()
@@ -62,18 +62,16 @@ class FrozenTable:
 
     def values(self, source: Source, count: int, saved_as: str) -> Arrays:
         """`saved_as` is the base name of the save that has just these `count` rows, or empty."""
-        try:  # A table with rows on a disk may exceed the memory, and Linux would kill the job.
-            native.core.require_memory(count * (8 * self.layout.line_words + _INDEX_BYTES))
-        except tf.errors.ResourceExhaustedError as error:
-            message = (
-                f"{checks.about(self.layout.name)}an export holds its {count:,} rows in memory; "
-                f"quantize them, or export on a larger host: {error.message}"
-            )
-            raise tf.errors.ResourceExhaustedError(None, None, message) from None
+        row_bytes = _INDEX_BYTES + (0 if self._folder else 8 * self.layout.line_words)
+        native.require_memory(
+            count * row_bytes,
+            f"{checks.about(self.layout.name)}an export holds its {count:,} rows in memory; "
+            "quantize them, or export on a larger host",
+        )
         return self._arranged(source, saved_as)
 
     def _arranged(self, source: Source, saved_as: str) -> Arrays:
-        return self.layout.plain(source)
+        return self.layout.plain(source, self._folder)
 
     def _gather(self, ids: tf.Tensor, left_out: tf.Tensor | None) -> tuple[list[Any], tf.Tensor]:
         """The ids' columns, which are zeros for those left out, and which are the default row."""

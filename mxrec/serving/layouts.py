@@ -17,7 +17,7 @@ from typing import Any, Callable, Dict, Iterable, List, NamedTuple
 
 import numpy as np
 
-from mxrec.runtime import checks
+from mxrec.runtime import arrays, checks
 from mxrec.serving import index
 
 Arrays = Dict[str, np.ndarray]
@@ -25,8 +25,8 @@ Arrays = Dict[str, np.ndarray]
 Source = Callable[[List[str]], Iterable[Arrays]]
 
 QUANTIZATIONS = ("bfloat16", "int8")
-ALIGNMENT = 64
 _BLOCK_BYTES = 1 << 19
+_WINDOW_BYTES = 1 << 26
 
 
 class Options(NamedTuple):
@@ -111,23 +111,26 @@ class Layout:
             return columns[1] * columns[0][:, :1] + columns[0][:, 1:]
         return columns[0]
 
-    def plain(self, source: Source) -> Arrays:
-        """The variables of a plain export, by part."""
-        directory = _aligned_copy(self._directory(source))
-        size = int(directory[2])
-        known = _zeros((size + 1,), np.int64)
-        columns = {c.name: _zeros((size + 2, c.width), c.dtype) for c in self.columns}
-        self._place(directory, known, list(columns.values()), source)
+    def plain(self, source: Source, folder: str | None = None) -> Arrays:
+        """The variables of a plain export, by part. With a `folder`, rows are in files there."""
+        built = self._directory(source)
+        directory, size = arrays.zeros(built.shape, np.int64), int(built[2])
+        directory[:] = built
+        del built
+        known = arrays.zeros((size + 1,), np.int64, folder)
+        columns = {c.name: arrays.zeros((size + 2, c.width), c.dtype, folder) for c in self.columns}
+        self._place(directory, known, list(columns.values()), source, folder is not None)
         return {"directory": directory, "ids": known, **columns}
 
-    def lines(self, source: Source) -> np.ndarray:
+    def lines(self, source: Source, folder: str | None = None) -> np.ndarray:
         """The one matrix of an updatable export."""
         directory = self._directory(source)
         size, first = int(directory[2]), -(-len(directory) // self.line_words)
-        lines = _zeros((first + size + 2, self.line_words), np.int64)
+        lines = arrays.zeros((first + size + 2, self.line_words), np.int64, folder)
         lines.reshape(-1)[: len(directory)] = directory
         directory, slots = lines.reshape(-1), lines[first:]
-        self._place(directory, slots[:, 0], [c.within(slots) for c in self.columns], source)
+        columns = [column.within(slots) for column in self.columns]
+        self._place(directory, slots[:, 0], columns, source, folder is not None)
         return lines
 
     def _directory(self, source: Source) -> np.ndarray:
@@ -135,34 +138,47 @@ class Layout:
         return index.build(ids, self.dim)
 
     def _place(
-        self, directory: np.ndarray, known: np.ndarray, columns: list[np.ndarray], source: Source
+        self,
+        directory: np.ndarray,
+        known: np.ndarray,
+        columns: list[np.ndarray],
+        source: Source,
+        on_disk: bool,
     ) -> None:
+        """A disk must not be written all over, so there a row is first added to its *window*.
+
+        That is a run of slots which fits in memory, and is put in order once it is full.
+        """
         last = np.full((2, self.dim), [[self.default_value], [0.0]], np.float32)
         for column, values in zip(columns, self.encode(last)):
             column[-2:] = values
+        size, window = int(directory[2]), _WINDOW_BYTES // (8 * self.line_words)
+        free = np.arange(0, size, window)
         step = max(_BLOCK_BYTES // (4 * self.dim + 32), 1)
         for chunk in source(["ids", "values"]):
             ids, rows = chunk["ids"], chunk["values"]
             for start in range(0, len(ids), step):
                 block = slice(start, start + step)
                 slots = index.slots_of(ids[block], directory)
+                if on_disk:
+                    slots = _take_free(slots // window, free)
                 known[slots] = ids[block]
                 for column, values in zip(columns, self.encode(rows[block])):
                     column[slots] = values
+        for start in range(0, size, window) if on_disk else ():
+            block = slice(start, min(start + window, size))
+            slots = index.slots_of(known[block], directory)
+            for array in (known, *columns):
+                array[slots] = array[block].copy()
 
 
-def _zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An array that TensorFlow can take without a copy."""
-    size = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
-
-
-def _aligned_copy(array: np.ndarray) -> np.ndarray:
-    copy = _zeros(array.shape, array.dtype)
-    copy[:] = array
-    return copy
+def _take_free(windows: np.ndarray, free: np.ndarray) -> np.ndarray:
+    """A slot in each of `windows`. `free` has the first free slot of every window, and moves on."""
+    order, counts = np.argsort(windows), np.bincount(windows, minlength=len(free))
+    free += counts
+    slots = np.empty_like(windows)
+    slots[order] = (free - np.cumsum(counts))[windows[order]] + np.arange(len(windows))
+    return slots
 
 
 def tables_among(variables: Iterable[str]) -> dict[str, Options]:

@@ -63,7 +63,7 @@ class UpdatableTable(FrozenTable):
 
     def _arranged(self, source: Source, saved_as: str) -> Arrays:
         state = np.array(protocol.State.first(self.layout, saved_as).words(), np.int64)
-        lines = self.layout.lines(source)
+        lines = self.layout.lines(source, self._folder)
         marks = np.zeros(_marks_for(len(lines)), np.int8)
         return dict(zip(self.variables, (lines, lines[:0].copy(), marks, state)))
 

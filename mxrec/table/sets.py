@@ -64,6 +64,8 @@ def update_tables(
             changes = list(map(Change, _hypers(tables, numbers), [gradients[t] for t in tables]))
             updates.append(_joined(tables).update(rule, changes, job_step))
         for table in tables:
+            if table.rule is None:
+                table.store.expect(rule)
             table.rule = rule
     return updates
 

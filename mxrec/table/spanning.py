@@ -45,6 +45,9 @@ class SpanningStore(Store):
     def initializer(self) -> tf.Operation | None:
         return self.shard.initializer
 
+    def expect(self, rule: Rule) -> None:
+        self.shard.expect(rule)
+
     def note_job_step(self, step: tf.Tensor, lookups: int) -> tf.Operation | None:
         return self.shard.note_job_step(step, lookups)
 

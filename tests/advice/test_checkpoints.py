@@ -12,13 +12,12 @@ import tensorflow.compat.v1 as tf
 
 import mxrec
 from mxrec.checkpoint.storage import locks, remote, upkeep
-from mxrec.runtime import native
 from mxrec.serving import LiveModel
 from tests.advice.following import advice, advised, story
 from tests.checkpoint.jobs import Job, array_path, bits_of
 from tests.checkpoint.test_readers import elsewhere
 from tests.distributed.cases import session, start
-from tests.driver import assert_close
+from tests.driver import assert_close, memory_of_at_most
 from tests.environment import newest_only
 from tests.serving import jobs as serving
 from tests.serving.stock import by_session
@@ -125,9 +124,8 @@ def test_a_job_that_was_paused(folder):
 
 @story
 def test_too_little_memory_for_a_copy(folder):
-    require = native.core.require_memory
     with filled(range(5000), size=5000, dim=64) as job:
-        with mock.patch.object(native.core, "require_memory", lambda n: require((n > 10**6) << 60)):
+        with memory_of_at_most(10**6):
             with advised("save deltas, or free some memory"):
                 job.saver.save(job.sess, folder, 1, wait=False).result()
             job.fill([1], offset=9)

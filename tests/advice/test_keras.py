@@ -13,7 +13,7 @@ from mxrec.keras import Optimizer, callbacks, layers
 from tests.advice.following import advice, advised, story
 from tests.advice.test_tables import train_in_a_session
 from tests.distributed.cases import start
-from tests.driver import assert_close, eighths
+from tests.driver import assert_close, eighths, memory_of_at_most
 from tests.keras_layers.any_keras.twins import IDS, MATRIX, our_layer
 from tests.keras_layers.models import compiled, on_ids
 
@@ -203,6 +203,31 @@ def test_ways_to_save(folder):
     mxrec.EmbeddingTableSaver(mxrec.keras.get_tables(copies[3])).load(None, folder)
     for copy in copies:
         assert_close(copy(IDS), MATRIX[IDS])
+
+
+@story
+def test_ways_to_save_a_table_beyond_memory(folder):
+    tiers = {"ssd_vocabulary_size": 8, "ssd_data_path": folder}
+    model, *copies = on_ids(our_layer(**tiers)), empty_model(**tiers), empty_model(**tiers)
+    batches = tf.data.Dataset.from_tensors((IDS, GRADIENT))
+
+    def fit(each, *more):
+        compiled(each, Optimizer(keras.optimizers.SGD(1.0)), run_eagerly=True)
+        saving = [callbacks.Checkpoint(folder / "run"), *more]
+        each.fit(batches, verbose=0, shuffle=False, callbacks=saving)
+
+    with memory_of_at_most(0):
+        words = "call save_weights with a .weights.h5 file, or use mxrec.keras.callbacks.Checkpoint"
+        with advised(words):
+            model.save(folder / "model.keras")
+        with advised(words):
+            tf.train.Checkpoint(model=model).write(str(folder / "objects"))
+        model.save_weights(folder / "model.weights.h5")
+        copies[0].load_weights(folder / "model.weights.h5")
+        fit(model, callbacks.EarlyStopping("loss", restore_best_weights=True))
+        fit(copies[1])
+    for each, steps in zip((model, *copies), (1, 0, 2)):
+        assert_close(each.layers[0](ALL), MATRIX - steps * SUMMED)
 
 
 @story

@@ -5,9 +5,8 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import mxrec
-from mxrec.runtime import native
 from mxrec.serving import LiveModel, index
-from tests.driver import INT64_MAX, INT64_MIN
+from tests.driver import INT64_MAX, INT64_MIN, memory_of_at_most
 from tests.environment import newest_only, oldest_and_newest
 from tests.serving.jobs import DEFAULT, Job
 from tests.serving.stock import by_session
@@ -115,14 +114,15 @@ def test_a_plain_export_gives_the_same_numbers_in_onnx(start, tmp_path):
             np.testing.assert_allclose(rows, expected[key], atol=0.02 if quantize else 1e-6)
 
 
-def test_rows_beyond_memory_are_refused_until_quantized(native_sess, tmp_path, monkeypatch):
-    job, require = Job(native_sess, None, {"item": 64}), native.core.require_memory
+def test_rows_beyond_memory_are_refused_until_quantized(native_sess, tmp_path):
+    job = Job(native_sess, None, {"item": 64})
     job.put(range(100))
-    monkeypatch.setattr(native.core, "require_memory", lambda size: require((size > 20_000) << 60))
-    with pytest.raises(tf.errors.ResourceExhaustedError, match='"item".* 100 rows.*quantize them'):
-        job.export(tmp_path / "export")
-    assert not list(tmp_path.iterdir())
-    rows = by_session(job.export(tmp_path / "export", quantize="int8"), {"ids": job.asked()})
+    with memory_of_at_most(20_000):
+        with pytest.raises(tf.errors.ResourceExhaustedError, match='"item".* 100 rows.*quantize'):
+            job.export(tmp_path / "export")
+        assert not list(tmp_path.iterdir())
+        job.export(tmp_path / "export", quantize="int8")
+    rows = by_session(tmp_path / "export", {"ids": job.asked()})
     np.testing.assert_allclose(rows["item"], job.expected()["item"], atol=0.02)
 
 

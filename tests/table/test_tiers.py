@@ -10,8 +10,11 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import mxrec
-from tests.driver import Driver, apply_to, run_fails
+from mxrec.runtime import arrays
+from mxrec.serving import layouts
+from tests.driver import Driver, apply_to, memory_of_at_most, run_fails
 from tests.environment import HAS_KERAS_3, newest_only, oldest_and_newest
+from tests.serving.stock import by_session
 
 TOP, SIZE, BATCH = 24, 200, 24
 
@@ -201,6 +204,19 @@ def test_space_that_is_not_there_is_refused_at_init(native, tmp_path):
         pass
 
 
+def test_the_init_op_reserves_space_for_the_optimizers_state(sess, tmp_path):
+    table = mxrec.get_embedding_table("item", 4, TOP, 0.0, **on_disk(tmp_path, 2**19))
+    init = mxrec.get_init_hashtable_op()
+    step = mxrec.AdamOptimizer(0.5).minimize(mxrec.embedding_lookup(table, [7]))
+    with files_of_at_most(2**24), run_fails(tf.errors.ResourceExhaustedError, "lower ssd_voc"):
+        sess.run(init)  # The weights alone would fit.
+    sess.run(init)
+    reserved = os.readlink(max(scratch_files(tmp_path), key=os.path.getsize))
+    sess.run(step)
+    assert [os.readlink(path) for path in scratch_files(tmp_path)] == [reserved]
+    np.testing.assert_allclose(sess.run(table.export())[1], [[-0.5] * 4], rtol=1e-4)
+
+
 @pytest.mark.parametrize("harm", ["cut", "zeroed", "shifted"])
 def test_a_damaged_file_fails_the_run_by_name(native, tmp_path, harm):
     with sgd_table(**on_disk(tmp_path)) as driver:
@@ -251,6 +267,24 @@ def test_a_write_that_fails_loses_no_row(native, tmp_path):
 def test_bad_arguments_are_refused(native, graph, arguments, message):
     with pytest.raises(ValueError, match=message):
         mxrec.get_embedding_table("item", 4, 8, **arguments)
+
+
+@oldest_and_newest
+@pytest.mark.parametrize("options", [{}, {"quantize": "int8", "updatable": True}])
+def test_an_export_is_arranged_on_the_disk(native, tmp_path, monkeypatch, options):
+    monkeypatch.setattr(layouts, "_WINDOW_BYTES", 700)
+    monkeypatch.setattr(layouts, "_BLOCK_BYTES", 2000)
+    with sgd_table(**on_disk(tmp_path / "scratch")) as driver, driver.sess.graph.as_default():
+        fill(driver, np.arange(SIZE))
+        ids = tf.placeholder(tf.int64, [None])
+        signature = {"ids": ids}, {"rows": mxrec.embedding_lookup(driver.table, ids)}
+        with memory_of_at_most(20 * SIZE):
+            mxrec.export_saved_model(driver.sess, tmp_path / "export", *signature, **options)
+        assert len(scratch_files(tmp_path / "scratch")) == 1
+        with files_of_at_most(1000), pytest.raises(OSError, match="scratch copy.*/scratch"):
+            arrays.zeros((SIZE, 4), np.float32, str(tmp_path / "scratch"))
+    rows = by_session(tmp_path / "export", {"ids": np.arange(SIZE + 1)})["rows"]
+    np.testing.assert_array_equal(rows.T, [[*range(SIZE), 0]] * 4)
 
 
 @pytest.mark.skipif(not HAS_KERAS_3, reason="needs Keras 3")

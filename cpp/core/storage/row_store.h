@@ -90,6 +90,8 @@ class RowStore {
 
   // These matter only to a store with lower tiers.
   virtual TierHits hits() const { return {}; }
+  // Reserves the disk's space for state that is to come, or throws. No row changes.
+  virtual void Expect(const StateLayout&) {}
   // The index has been emptied.
   virtual void Clear() {}
   // For those of a resolved ticket's rows that are not in the top tier, or null if all are.

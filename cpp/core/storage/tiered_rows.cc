@@ -108,6 +108,12 @@ void TieredRows::Grow(int64_t slots) {
   disk_->Grow(slots);
 }
 
+void TieredRows::Expect(const StateLayout& next) {
+  if (next.width() > 0 && !layout().Matches(next) && !next_disk_) {
+    next_disk_ = NewDisk(FormatFor(next));
+  }
+}
+
 void TieredRows::Clear() {
   frames_.Reset();
   disk_->DropAll();
@@ -126,7 +132,11 @@ std::vector<int32_t> TieredRows::InReadingOrder(std::vector<int32_t> slots) cons
 // The rows go to a new file, since their records change in length.
 void TieredRows::RestartState(const StateLayout& layout, int64_t slot_end) {
   const RowFormat next = FormatFor(layout);
-  const std::shared_ptr<DiskRows> disk = NewDisk(next);
+  if (layout.width() + this->layout().width() == 0) return HostRows::RestartState(layout, slot_end);
+  std::shared_ptr<DiskRows> disk = std::exchange(next_disk_, nullptr);
+  if (disk && disk->record_bytes() != next.record_bytes()) disk = nullptr;
+  if (!disk) disk = NewDisk(next);
+  disk->Grow(options_.index.reach());
   std::vector<int32_t> live;
   options_.index.rows().live().Collect(0, slot_end, slot_end, live);
   const std::vector<int32_t> slots = disk_->Sorted(Split(frames_, live).below);

@@ -25,6 +25,7 @@ class TieredRows final : public HostRows {
   int64_t bytes() const override;
   TierHits hits() const override { return {0, fetched_}; }
   void Grow(int64_t slots) override;
+  void Expect(const StateLayout& layout) override;
   void Clear() override;
   void Start(const Turnover& turnover) override;
   std::unique_ptr<Fetch> BeginFetch(const Ticket& ticket) override;
@@ -51,7 +52,8 @@ class TieredRows final : public HostRows {
   int64_t UpdateBelow(const Split& split, const float* gradients, const RuleStep& step);
 
   Frames frames_;
-  std::shared_ptr<DiskRows> disk_;  // Replaced atomically, as Flush reads it without the lock.
+  std::shared_ptr<DiskRows> disk_;       // Replaced atomically, as Flush reads it without the lock.
+  std::shared_ptr<DiskRows> next_disk_;  // Empty, for the state that is expected.
   int64_t fetched_ = 0;
 };
 

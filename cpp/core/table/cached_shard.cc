@@ -112,13 +112,8 @@ std::shared_ptr<Loan> CachedShard::PlanLookup(const Batch& batch, const Moment& 
 
 std::shared_ptr<Loan> CachedShard::PlanRead(const Batch& batch, const AllocateLocated& allocate) {
   WarnIfNeverFilled("a read-only lookup");
-  const int64_t size = batch.ids.size;
-  const Buffer<int32_t> slots(size);
   const std::shared_lock<FairLock> guard(lock_);
-  ParallelRanges(size, kPositionsPerTask, size, [&](int64_t begin, int64_t end) {
-    index_.Find(batch, begin, end, &slots[begin]);
-  });
-  return Locate({slots.data(), size}, allocate);
+  return Locate({SlotsOf(batch).data(), batch.ids.size}, allocate);
 }
 
 std::shared_ptr<Loan> CachedShard::PlanEntries(const Ticket& entries,

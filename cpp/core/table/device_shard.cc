@@ -79,13 +79,8 @@ void DeviceShard::PlanLookup(const Batch& batch, const Moment& moment, int32_t* 
 
 void DeviceShard::PlanRead(const Batch& batch, const AllocateLocated& allocate) {
   WarnIfNeverFilled("a read-only lookup");
-  const int64_t size = batch.ids.size;
-  const Buffer<int32_t> slots(size);
   const std::shared_lock<FairLock> guard(lock_);
-  ParallelRanges(size, kPositionsPerTask, size, [&](int64_t begin, int64_t end) {
-    index_.Find(batch, begin, end, &slots[begin]);
-  });
-  rows_.Locate(index_, {slots.data(), size}, allocate);
+  rows_.Locate(index_, {SlotsOf(batch).data(), batch.ids.size}, allocate);
 }
 
 void DeviceShard::PlanExport(const std::function<int64_t*(int64_t)>& allocate_ids,

@@ -116,6 +116,15 @@ Buffer<int32_t> Shard::SlotsOf(const Ticket& entries) const {
   return slots;
 }
 
+Buffer<int32_t> Shard::SlotsOf(const Batch& batch) const {
+  const int64_t size = batch.ids.size;
+  Buffer<int32_t> slots(size);
+  ParallelRanges(size, 4096, size, [&](int64_t begin, int64_t end) {
+    index_.Find(batch, begin, end, &slots[begin]);
+  });
+  return slots;
+}
+
 void Shard::Read(const Ticket& entries, float* out) {
   const std::shared_lock<FairLock> guard(lock_);
   const Buffer<int32_t> slots = SlotsOf(entries);

@@ -97,6 +97,9 @@ class Shard {
   void Update(const StateLayout& layout, Span<const float> hyper,
               const std::vector<Gradient>& gradients);
 
+  // Tells it of the state that updates will bring, so that a disk's space is refused before them.
+  void Expect(const StateLayout& layout);
+
   // Adds one run's gradients to those of earlier runs, and allocates the input of an update. In the
   // last of every `runs` runs, for which it gives true, that is their mean. Otherwise it is empty.
   bool Accumulate(int64_t runs, const std::vector<Gradient>& gradients, int64_t least_ids,
@@ -166,6 +169,8 @@ class Shard {
   void ForgetBase() { lineage_ = {"", lineage_.marks + 1}; }
   // The slot of each entry of a ticket, or kAbsent or kHole.
   Buffer<int32_t> SlotsOf(const Ticket& entries) const;
+  // The same for each position of a batch, as a read-only lookup finds it.
+  Buffer<int32_t> SlotsOf(const Batch& batch) const;
 
   // These must be called without it.
   void WarnAfterLookup(const Moment& moment, const Turnover& turnover);

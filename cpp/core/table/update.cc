@@ -73,6 +73,14 @@ std::string Shard::UseLayout(const StateLayout& layout) {
   return old_rule;
 }
 
+void Shard::Expect(const StateLayout& layout) {
+  const RuleKernel& rule = FindRule(layout.rule);
+  Require(layout.width() == rule.vectors * options_.dim + rule.scalars, "the rule ", rule.name,
+          " cannot have a state of ", layout.width());
+  const std::lock_guard<FairLock> guard(lock_);
+  store_->Expect(layout);
+}
+
 void Shard::CountStep(int64_t nonfinite) {
   ++index_.counters().step;
   index_.counters().nonfinite += nonfinite;

@@ -46,7 +46,7 @@ class CachedShard(IndexedShard):
         with scopes.host():
             ready = [] if site.on_ascend else [self.matrices.rows.allocate()]
             super().__init__(dataclasses.replace(spec, weights=None), holds_rows=False, after=ready)
-            self._init = tf.group(self._initializer, name="init_device")
+            self._open_init(self._initializer)
             if site.on_ascend:
                 with tf.control_dependencies([self._initializer]):
                     is_empty = tf.equal(self.stats()[STATS.index("size")], 0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Callable, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -15,14 +14,13 @@ from mxrec.backends.device.matrix import Matrices, Matrix, Site
 from mxrec.backends.index import IndexedShard, Owner, batch_inputs
 from mxrec.backends.interface import Ahead, Limits, Planned, Request, Rule, Ticket, Watch
 from mxrec.runtime import compat, scopes
-from mxrec.runtime.native import core, ops, optional_input, shaped
+from mxrec.runtime.native import ops, optional_input, shaped
 from mxrec.specs.contents import Contents
 from mxrec.specs.table import STATS, ShardSpec
 
 INIT_AGAIN = "on Ascend, running the init op again would wipe its rows; run it once a session"
 # For so few ids, padding to the worst case costs less than compiling a step again.
 _FEW_IDS = 8192
-_flags = itertools.count(-1, -1)
 
 for _op in (
     "DeviceLookup",
@@ -52,7 +50,6 @@ class DeviceShard(IndexedShard):
         self._mover = Mover(spec, matrices)
         self._allocated_at_init: set[Matrix] = set()
         self._reads_plans = False  # Then a schedule must not have to ask the host.
-        self._has_run_init = next(_flags)
         with scopes.host():
             # Rows first, so that a table that is too large is refused for their bytes.
             ready = [] if site.on_ascend else [matrices.rows.allocate()]
@@ -62,8 +59,7 @@ class DeviceShard(IndexedShard):
             with tf.control_dependencies([self._initializer, self.ledger.allocate()]):
                 index = self._index.read()
             self._owner = Owner(lambda: ops.mxrec_device_create(index), after=[index.op])
-            noted = ops.mxrec_raise_flag(self._has_run_init)
-            self._init = tf.group(self._owner.initializer, noted, name="init_device")
+            self._open_init(self._owner.initializer)
             if site.on_ascend:
                 self._is_empty = self._require_empty()
                 self._allocate_at_init(matrices.rows)
@@ -160,7 +156,7 @@ class DeviceShard(IndexedShard):
 
         It always is on Ascend. Elsewhere that is a wish, which comes too late once init has run.
         """
-        if not self.site.on_ascend and (not at_init or core.is_raised(self._has_run_init)):
+        if not self.site.on_ascend and not (at_init and self._init_is_open()):
             return [self.matrices.allocations[matrix] for matrix in state]
         for matrix in state:
             self._allocate_at_init(matrix)
@@ -200,7 +196,6 @@ class DeviceShard(IndexedShard):
         if matrix in self._allocated_at_init:
             return
         self._allocated_at_init.add(matrix)
-        # Scripts take the init op before they build their optimizer.
         if not self.site.on_ascend:
             compat.add_control_input(self._init, self.matrices.allocations[matrix])
             return
