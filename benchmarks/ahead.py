@@ -158,7 +158,10 @@ def _race(case: Case, device: str, rounds: int, steps: int) -> list[Figure]:
 
 
 def _beside_a_sleeper(case: Case, rounds: int, steps: int) -> list[Figure]:
-    """The step is a sleep, and the line in the ledger by which the host learns that it ran."""
+    """The step is a sleep, and the line in the ledger by which the host learns that it ran.
+
+    The bare step takes its batch from a stock `prefetch`, and sleeps with no table at all.
+    """
     count = 2 * steps * (rounds + 1)
     numbers = _numbers(case, count + 3)
     new = numbers.shape[1] // 100
@@ -178,20 +181,23 @@ def _beside_a_sleeper(case: Case, rounds: int, steps: int) -> list[Figure]:
         shard: Any = inner_of(bench.table).store
         none = tf.constant(0, tf.int64)
         step = shard.ledger.record(serial, none, None, bench.optimizer.rule, case.dim)
+        bare = tf.numpy_function(sleep, [bench.batches(numbers[:1])[0]], tf.int64).op
         sent = tf.add_n([tf.size(part) * part.dtype.size for part in plan.parts])
         bench.initialize()
-        ratios, host = [], []
+        ratios, floors, host = [], [], []
         for _ in range(rounds + 1):
             wanted[0] = 0.0
             wanted[0] = _seconds(sess, step, steps)
             host.append(1e3 * wanted[0])
-            ratios.append(_seconds(sess, step, steps) / statistics.median(slept[-steps:]))
+            for each, found in ((step, ratios), (bare, floors)):
+                found.append(_seconds(sess, each, steps) / statistics.median(slept[-steps:]))
         megabytes = sess.run(sent) / 1e6
     title = f"dim {case.dim}, 1% of ids new"
     return [
         Figure(title, "from host to device in a step", [megabytes], " MB", at_most=2),
         Figure(title, "the host's work", host[1:], " ms"),
         Figure(title, "step over a sleep as long as that", ratios[1:], "×", at_most=1.15),
+        Figure(title, "a bare step over the same sleep", floors[1:], "×"),
     ]
 
 

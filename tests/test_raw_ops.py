@@ -136,6 +136,10 @@ class Rig:
             inputs = dict(rule, tickets=self.call("lookup").ticket, gradients=GRADIENT)
         elif name == "expect":
             inputs = {"rule": text("adagrad"), "first_state": np.ones(DIM, np.float32)}
+        elif name == "confirm_step":
+            inputs = {"rule": rule["rule"], "first_state": rule["first_state"]}
+            inputs.update(ticket=self.call("locate_entries").ticket, nonfinite=np.int64(0))
+            return {"handle": self.device, **inputs}
         elif name == "accumulate":
             inputs = {"runs": np.int64(2), "least_ids": np.int64(0)}
             inputs.update(tickets=self.call("lookup").ticket, gradients=GRADIENT)

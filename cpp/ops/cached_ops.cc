@@ -83,14 +83,14 @@ void PlanUpdate(Context& context, CachedShard& shard) {
     ids += tickets.back().header->ids;
   }
   Require(ids < kMostBatchIds / 4, "an update cannot have ", ids, " ids");
-  const Span<const float> first = context.Input<float>(2);
+  const StateLayout layout = LayoutInput(context, 1);
   const auto allocate = [&](int64_t rows) {
     return std::pair(context.Output<float>(1, {rows, shard.options().dim}),
-                     context.Output<float>(2, {rows, first.size}));
+                     context.Output<float>(2, {rows, layout.width()}));
   };
-  const CachedUpdate update = shard.PlanUpdate(
-      {context.String(1), {first.begin(), first.end()}}, context.Input<float>(3), tickets,
-      context.Scalar<int64_t>(4, "padded") ? ids : 0, context.Output<int32_t>(0, {ids}), allocate);
+  const CachedUpdate update = shard.PlanUpdate(layout, context.Input<float>(3), tickets,
+                                               context.Scalar<int64_t>(4, "padded") ? ids : 0,
+                                               context.Output<int32_t>(0, {ids}), allocate);
   int index = 3;
   for (const std::vector<int32_t>* list :
        {&update.above, &update.above_state, &update.arriving, &update.leaving, &update.returning}) {

@@ -96,7 +96,6 @@ void Export(Context& context, DeviceShard& shard) {
 template <int kVersionsAt>
 void PlanUpdate(Context& context, DeviceShard& shard) {
   const int64_t capacity = shard.options().index.capacity;
-  const Span<const float> first_state = context.Input<float>(2);
   const bool padded = context.Scalar<int64_t>(4, "padded");
   std::vector<Ticket> tickets;
   int64_t positions = 0;
@@ -107,10 +106,10 @@ void PlanUpdate(Context& context, DeviceShard& shard) {
     positions += header.ids;
   }
   Require(positions < kMostBatchIds, "an update takes under ", kMostBatchIds, " ids");
-  const UpdatePlan plan = shard.PlanUpdate(
-      {context.String(1), {first_state.begin(), first_state.end()}}, context.Input<float>(3),
-      tickets, padded ? std::min(positions, capacity) + 1 : 0,
-      context.Output<int32_t>(3, {positions}), LocatedOutputs(context, shard, padded, kVersionsAt));
+  const UpdatePlan plan = shard.PlanUpdate(LayoutInput(context, 1), context.Input<float>(3),
+                                           tickets, padded ? std::min(positions, capacity) + 1 : 0,
+                                           context.Output<int32_t>(3, {positions}),
+                                           LocatedOutputs(context, shard, padded, kVersionsAt));
   for (int input = 5; input < context.num_inputs(); ++input) {
     NoteRunOf(context.Input<int32_t>(input));
   }
@@ -123,6 +122,14 @@ void PlanUpdate(Context& context, DeviceShard& shard) {
 void ConfirmUpdate(Context& context, DeviceShard& shard) {
   shard.ConfirmUpdate(PendingInput(context, 1), context.Input<int32_t>(2),
                       context.Input<int32_t>(3));
+}
+
+void ConfirmStep(Context& context, DeviceShard& shard) {
+  const StateLayout layout = LayoutInput(context, 1);
+  CheckLayout(layout, shard.options().dim);
+  const int64_t nonfinite = context.Scalar<int64_t>(4, "nonfinite");
+  Require(nonfinite >= 0 && nonfinite < kMostBatchIds, nonfinite, " rows cannot be nonfinite");
+  shard.ConfirmSteps({layout, 1, nonfinite, {shard.ReadTicket(context.Input<int32_t>(3))}});
 }
 
 template <int kVersionsAt>
@@ -188,6 +195,10 @@ const OpSpec kPlanUpsert = {
     RegisterOp(
         {"MxrecDeviceConfirmUpdate", {kHandle, kPending, "targets: int32", "written: int32"}, {}},
         Kernel<Collective<OnShard<ConfirmUpdate>>>),
+    RegisterOp({"MxrecConfirmStep",
+                {kHandle, "rule: uint8", "first_state: float", "ticket: int32", "nonfinite: int64"},
+                {}},
+               Kernel<Collective<OnShard<ConfirmStep>>>),
     RegisterOp({"MxrecDeviceConfirmUpsert", {kHandle, kPending}, {}},
                Kernel<OnShard<ConfirmUpsert<Origin::kUser>>>),
     RegisterOp({"MxrecDeviceConfirmWeights", {kHandle, kPending}, {}},

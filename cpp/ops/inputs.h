@@ -7,6 +7,7 @@
 #include "core/batch/expand.h"
 #include "core/batch/groups.h"
 #include "core/index/clock.h"
+#include "core/storage/row_store.h"
 #include "ops/kernel.h"
 
 namespace mxrec {
@@ -41,6 +42,12 @@ inline Matrix MatrixInput(Context& context, int index, const char* what) {
   Require(shape[1] >= 1 && shape[1] <= kMostDim, what, " must have 1 to ", kMostDim,
           " columns, got ", shape[1]);
   return {context.Input<float>(index).data, shape[0], shape[1]};
+}
+
+// From the inputs `rule` and `first_state`.
+inline StateLayout LayoutInput(Context& context, int first) {
+  const Span<const float> first_state = context.Input<float>(first + 1);
+  return {context.String(first), {first_state.begin(), first_state.end()}};
 }
 
 }  // namespace mxrec

@@ -50,17 +50,12 @@ std::vector<Gradient> GradientInputs(Context& context, int first) {
 }
 
 void Update(Context& context, Shard& shard) {
-  const Span<const float> first_state = context.Input<float>(2);
   const std::vector<Gradient> gradients = GradientInputs(context, 4);
-  shard.Update({context.String(1), {first_state.begin(), first_state.end()}},
-               context.Input<float>(3), gradients);
+  shard.Update(LayoutInput(context, 1), context.Input<float>(3), gradients);
   for (const Gradient& gradient : gradients) NoteRunOf(gradient.ticket);
 }
 
-void Expect(Context& context, Shard& shard) {
-  const Span<const float> first_state = context.Input<float>(2);
-  shard.Expect({context.String(1), {first_state.begin(), first_state.end()}});
-}
+void Expect(Context& context, Shard& shard) { shard.Expect(LayoutInput(context, 1)); }
 
 void Accumulate(Context& context, Shard& shard) {
   const auto allocate = [&](int64_t ids) {

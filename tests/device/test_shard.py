@@ -149,7 +149,7 @@ def test_rows_stay_on_their_device_and_only_batches_cross(start, graph):
         return {node.device[-5:] for node in nodes if is_wanted(node)}
 
     assert devices(lambda node: node.op in ("ResourceGather", "ResourceScatterUpdate")) == {"CPU:1"}
-    assert devices(lambda node: node.op in ("UnsortedSegmentSum", "ScatterNd", "Sqrt")) == {"CPU:1"}
+    assert devices(lambda node: node.op in ("SparseTensorDenseMatMul", "Sqrt")) == {"CPU:1"}
     assert devices(lambda node: node.op.startswith("Mxrec")) == {"CPU:0"}
     sends = [node for node in nodes if node.op in ("_Send", "_HostSend")]
     assert sends

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "core/base/buffer.h"
 #include "core/base/error.h"
 #include "core/base/threads.h"
 
@@ -81,12 +82,13 @@ void Index::NoteChanges(Span<const int32_t> slots) {
 void Index::ChangePins(const Ticket& ticket, int32_t change) {
   std::atomic<int64_t> rows{0};
   ParallelFor(ticket.grouping.parts, ticket.header->ids, [&](int64_t part) {
-    const int64_t start = ticket.grouping.starts[part];
+    const int64_t size = ticket.grouping.sizes[part];
+    const Buffer<int32_t> slots(size);
+    Redeem(ticket, part, slots.data());
     int64_t own = 0;
-    for (int64_t group = start; group < start + ticket.grouping.sizes[part]; ++group) {
-      const bool holds =
-          IsCurrent(ticket) ? ticket.slots[group] != kAbsent : StillHolds(ticket, group);
-      if (holds) own += pins_.Change(ticket.slots[group], change);
+    for (int64_t i = 0; i < size; ++i) {
+      if (i + 32 < size && slots[i + 32] != kAbsent) pins_.Foresee(slots[i + 32]);
+      if (slots[i] != kAbsent) own += pins_.Change(slots[i], change);
     }
     rows += own;
   });

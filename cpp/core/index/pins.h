@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "core/base/cpu.h"
 #include "core/base/memory.h"
 
 namespace mxrec {
@@ -18,6 +19,8 @@ class Pins {
   int64_t clearings() const { return clearings_; }
   int64_t rows() const { return rows_; }
   bool Holds(int32_t slot) const { return rows_ > 0 && counts_[slot] > 0; }
+
+  void Foresee(int32_t slot) const { Prefetch(&counts_[slot]); }
 
   // Threads may change different slots at once. Each change gives what it adds to the number of
   // pinned rows, and their sum goes to Settle.

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int32_t kZerosPlace = 0, kDefaultPlace = 1;
 constexpr int64_t kStampFloats = 2;
-constexpr int64_t kPositionsPerTask = 4096;
+constexpr int64_t kPositionsPerTask = 4096, kAhead = 32;
 
 }  // namespace
 
@@ -40,8 +40,12 @@ void DeviceRows::Locate(const Index& index, Span<const int32_t> slots,
   // The first of the extras that each task fills.
   std::vector<int64_t> starts(slots.size / kPositionsPerTask + 2);
   ParallelRanges(slots.size, kPositionsPerTask, slots.size, [&](int64_t begin, int64_t end) {
-    starts[begin / kPositionsPerTask + 1] =
-        std::count_if(slots.data + begin, slots.data + end, is_unwritten);
+    int64_t count = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      if (i + kAhead < end && slots[i + kAhead] >= 0) Prefetch(&marks_[slots[i + kAhead]]);
+      count += is_unwritten(slots[i]);
+    }
+    starts[begin / kPositionsPerTask + 1] = count;
   });
   for (size_t task = 1; task < starts.size(); ++task) starts[task] += starts[task - 1];
 
@@ -57,7 +61,7 @@ void DeviceRows::Locate(const Index& index, Span<const int32_t> slots,
         out.slots[i] = slot < 0 || is_unwritten(slot) ? neutral_row() : RowOf(slot);
         out.places[i] = slot == kAbsent ? kDefaultPlace : kZerosPlace;
       } else {
-        if (i + 16 < end && slots[i + 16] >= 0) Prefetch(&index.rows()[slots[i + 16]]);
+        if (i + kAhead < end && slots[i + kAhead] >= 0) Prefetch(&index.rows()[slots[i + kAhead]]);
         out.slots[i] = slot < 0 ? neutral_row() : RowOf(slot);
         out.places[i] = slot == kHole ? kZerosPlace : kDefaultPlace;
         out.versions[i] = slot < 0 ? 1 : VersionOf(index, slot);  // The neutral row's stamp is 0.

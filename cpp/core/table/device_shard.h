@@ -28,7 +28,7 @@ struct UpdatePlan {
   int64_t step;  // From 1.
 };
 
-// Steps that the device has taken by itself, on plans.
+// Steps that the device has taken by itself, each on the entries of one plan or lookup.
 struct Steps {
   StateLayout layout;
   int64_t count;

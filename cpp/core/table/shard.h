@@ -239,6 +239,8 @@ class Shard::Hold {
   std::unique_lock<FairLock> guard_;
 };
 
+// Throws unless the layout is that of a known rule.
+void CheckLayout(const StateLayout& layout, int64_t dim);
 // Throws unless the layout and the hyperparameters suit the rule.
 void CheckRule(const RuleKernel& rule, const StateLayout& layout, Span<const float> hyper,
                int64_t dim);

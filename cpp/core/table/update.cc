@@ -12,6 +12,12 @@
 
 namespace mxrec {
 
+void CheckLayout(const StateLayout& layout, int64_t dim) {
+  const RuleKernel& rule = FindRule(layout.rule);
+  Require(layout.width() == rule.vectors * dim + rule.scalars, "the rule ", rule.name,
+          " cannot have a state of ", layout.width());
+}
+
 void CheckRule(const RuleKernel& rule, const StateLayout& layout, Span<const float> hyper,
                int64_t dim) {
   Require(hyper.size == rule.hyper_count && layout.width() == rule.vectors * dim + rule.scalars,
@@ -74,9 +80,7 @@ std::string Shard::UseLayout(const StateLayout& layout) {
 }
 
 void Shard::Expect(const StateLayout& layout) {
-  const RuleKernel& rule = FindRule(layout.rule);
-  Require(layout.width() == rule.vectors * options_.dim + rule.scalars, "the rule ", rule.name,
-          " cannot have a state of ", layout.width());
+  CheckLayout(layout, options_.dim);
   const std::lock_guard<FairLock> guard(lock_);
   store_->Expect(layout);
 }

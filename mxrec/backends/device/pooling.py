@@ -11,6 +11,8 @@ from mxrec.backends.device.matrix import Site
 from mxrec.runtime import compat, scopes
 from mxrec.runtime.native import ops, shaped
 
+_LINE_WIDTHS = range(31, 7, -1)
+
 
 def length(tensor: tf.Tensor) -> Any:
     """Of the first axis: an integer where it is static, and otherwise an int32 tensor."""
@@ -47,15 +49,32 @@ def sum_bags(rows: tf.Tensor, bags: tf.Tensor, splits: tf.Tensor, site: Site) ->
 
 
 def sum_by_place(values: tf.Tensor, places: tf.Tensor, count: Any, on_cpu: bool) -> tf.Tensor:
-    """A segment sum of a matrix. TensorFlow's CPU kernel for that is slower than its scatter."""
+    """A segment sum of a matrix.
+
+    TensorFlow's CPU kernels for that, and its scatters, spend most of their time between rows. Its
+    sparse product does not, for narrow rows, so wider ones are cut into lines. The bits are equal.
+    """
     if not on_cpu:
         return tf.unsorted_segment_sum(values, places, count)
-    return tf.scatter_nd(tf.expand_dims(places, 1), values, [count, values.shape.as_list()[1]])
+    dim = values.shape.as_list()[1]
+    width = next((each for each in _LINE_WIDTHS if dim % each == 0), dim)
+    lines = dim // width
+    if lines > 1:
+        lines_of = tf.reshape(tf.range(count * lines), [-1, lines])
+        places = tf.reshape(tf.gather(lines_of, places), [-1])
+    size = length(places)
+    sums = tf.raw_ops.SparseTensorDenseMatMul(
+        a_indices=tf.transpose(tf.stack([places, tf.range(size)])),
+        a_values=tf.fill([size], 1.0),
+        a_shape=tf.cast([count * lines, size], tf.int64),
+        b=tf.reshape(values, [-1, width]),
+    )
+    return tf.reshape(sums, [count, dim])
 
 
 def take(rows: tf.Tensor, places: tf.Tensor, on_cpu: bool = False) -> tf.Tensor:
     """`rows[places]`, whose gradient is dense. All places must be in range."""
-    gradient = "MxrecTakeOnCpu" if on_cpu else "MxrecTake"
+    gradient = "MxrecTakeOnCpu" if on_cpu and not is_compiled() else "MxrecTake"
     with tf.get_default_graph().gradient_override_map({"GatherV2": gradient}):
         return tf.raw_ops.GatherV2(params=rows, indices=places, axis=0)
 

@@ -98,8 +98,8 @@ class DeviceShard(IndexedShard):
         with self.site.scope():
             if request.training:
                 count = ids + plans.FIXED_ENTRIES if padded else None
-                entries = self._read(stamps.Located.of(found, count, count, self.spec.dim))
-                result = tf.gather(entries, shaped(found.members, [ids]))
+                located = stamps.Located.of(found, count, count, self.spec.dim)
+                result = tf.gather(self._read(located), shaped(found.members, [ids]))
             else:
                 new = ids if padded else None
                 result = self._read(stamps.Located.of(found, ids, new, self.spec.dim))
@@ -109,7 +109,7 @@ class DeviceShard(IndexedShard):
             return result
         with scopes.host():
             index, size = shaped(found.ticket, [None]), pooling.length(found.slots)
-        return watch(result, updating.Looked(index, size, found.members, bags, result))
+        return watch(result, updating.Looked(index, size, found.members, bags, result, located))
 
     def submit(self, request: Request, ahead: Ahead, limits: Limits) -> tf.Tensor:
         handle = self._owner.read()

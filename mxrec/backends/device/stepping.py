@@ -21,6 +21,10 @@ class Stepped(NamedTuple):
     written: tf.Tensor
     done: tf.Operation
 
+    def nonfinite(self) -> tf.Tensor:
+        """How many those are, as an int64 scalar."""
+        return tf.reduce_sum(tf.cast(tf.not_equal(self.written, self.targets), tf.int64))
+
 
 def state_of(matrices: Matrices, rule: Rule) -> list[Matrix]:
     state = matrices.holding(len(rule.first_state(matrices.rows.width)))

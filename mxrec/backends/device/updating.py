@@ -1,7 +1,7 @@
 """From the gradients of a device shard's lookups to one step on their distinct rows.
 
-Gradients of one plan need no host op. Otherwise the host first merges the lookups' rows, which
-it can do while the model runs, and is told afterwards what was written.
+Gradients of one plan need no host op, and that of one lookup only tells the host afterwards. For
+several, the host first merges their rows, which it can do while the model runs.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ class Looked(NamedTuple):
     members: tf.Tensor | None  # Each id's entry. With None, the result is the entries.
     bags: tf.Tensor | None  # Each id's bag, if the result is pooled.
     result: tf.Tensor
+    located: stamps.Located | None = None  # Its entries, if the lookup has located those.
 
 
 class Foreseen(NamedTuple):
@@ -54,7 +55,10 @@ def update(
         isinstance(ticket, Foreseen) and ticket.serial is first[0] for ticket, _ in gradients
     ):
         return _on_device(shard, rule, hyper, gradients, job_step)
-    done = _with_host(shard, rule, hyper, gradients)
+    if rule.runs == 1 and len(gradients) == 1:
+        done = _of_one_lookup(shard, rule, hyper, *gradients[0])
+    else:
+        done = _with_host(shard, rule, hyper, gradients)
     if job_step is None:
         return done
     with tf.control_dependencies([done]):
@@ -76,9 +80,29 @@ def _on_device(
         # The lookups must have read their rows, even if no gradient depends on them.
         with tf.control_dependencies([sums, *(each.result for each, _ in gradients), *allocated]):
             step = stepping.take_step(shard.matrices, rule, hyper, plan.located, sums, plan.ids)
-        nonfinite = tf.reduce_sum(tf.cast(tf.not_equal(step.written, step.targets), tf.int64))
+        nonfinite = step.nonfinite()
         with tf.control_dependencies([step.done]):
             return shard.ledger.record(plan.serial, nonfinite, job_step, rule, shard.spec.dim)
+
+
+def _of_one_lookup(
+    shard: DeviceShard, rule: Rule, hyper: tf.Tensor, looked: Looked, gradient: tf.Tensor
+) -> tf.Operation:
+    """The stamps tell what has become of its rows since, as they do for a plan's."""
+    assert looked.located is not None
+    site, values = shard.site, per_id(shard, looked, gradient)
+    ids = values.shape.as_list()[0]
+    allocated = shard.allocations(stepping.state_of(shard.matrices, rule), at_init=False)
+    with site.scope():
+        sums = pooling.sum_by_place(values, looked.members, looked.entries, site.in_host_memory)
+        with tf.control_dependencies([sums, looked.result, *allocated]):
+            step = stepping.take_step(shard.matrices, rule, hyper, looked.located, sums, ids)
+        nonfinite = step.nonfinite()
+    first_state = np.array(rule.first_state(shard.spec.dim), np.float32)
+    with scopes.host():
+        inputs = shard.handle(), text_input(rule.name), first_state, looked.index, nonfinite
+        with tf.control_dependencies([step.done]):
+            return ops.mxrec_confirm_step(*inputs)
 
 
 def _with_host(
