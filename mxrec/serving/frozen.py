@@ -31,11 +31,14 @@ def shift(values: tf.Tensor, bits: int) -> tf.Tensor:
     return tf.cast(shifted, tf.int64)
 
 
+def take(array: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    """`array[places]`. On a CPU this op waits less for scattered memory than `tf.gather` does."""
+    return tf.gather_nd(array, tf.expand_dims(places, 1))
+
+
 def find(ids: tf.Tensor, directory: tf.Tensor, id_in: Callable[[tf.Tensor], Any]) -> tf.Tensor:
     """The slot of each id, or the default row's. `id_in` gives the ids that some slots hold."""
-    slots = index.locate(
-        ids, directory[0], directory[1], lambda at: tf.gather(directory, at), shift
-    )
+    slots = index.locate(ids, directory[0], directory[1], lambda at: take(directory, at), shift)
     return compat.where(tf.equal(id_in(slots), ids), slots, directory[2])
 
 
@@ -77,10 +80,10 @@ class FrozenTable:
         """The ids' columns, which are zeros for those left out, and which are the default row."""
         stored = {part: variable.read_value() for part, variable in self.variables.items()}
         size = stored["directory"][2]
-        slots = find(ids, stored["directory"], lambda at: tf.gather(stored["ids"], at))
+        slots = find(ids, stored["directory"], lambda at: take(stored["ids"], at))
         if left_out is not None:
             slots = compat.where(left_out, size + 1, slots)
-        columns = [tf.gather(stored[column.name], slots) for column in self.layout.columns]
+        columns = [take(stored[column.name], slots) for column in self.layout.columns]
         return columns, tf.equal(slots, size)
 
     def read(self, read: Read) -> tf.Tensor:

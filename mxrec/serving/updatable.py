@@ -21,7 +21,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.runtime import compat
 from mxrec.serving import graphs, index, protocol
-from mxrec.serving.frozen import FrozenTable, Make, find, shift
+from mxrec.serving.frozen import FrozenTable, Make, find, shift, take
 from mxrec.serving.layouts import Arrays, Options, Source
 from mxrec.serving.protocol import HEADER_WORDS, STATE_WORDS
 from mxrec.serving.signatures import signature_def
@@ -81,7 +81,7 @@ class UpdatableTable(FrozenTable):
 
     def _gather(self, ids: tf.Tensor, left_out: tf.Tensor | None) -> tuple[list[Any], tf.Tensor]:
         words, marks = self.layout.line_words, self.variables["marks"].read_value()
-        is_marked = tf.cast(tf.gather(marks, _mark_of(ids, marks)), tf.bool)
+        is_marked = tf.cast(take(marks, _mark_of(ids, marks)), tf.bool)
         marked = tf.where_v2(is_marked if left_out is None else is_marked & ~left_out)
         changes = tf.raw_ops.LookupTableFindV2(
             table_handle=self._overlay(),
@@ -93,13 +93,13 @@ class UpdatableTable(FrozenTable):
             base = self.variables[self.layout.lines_part].read_value()
         flat = tf.reshape(base, [-1])
         size, first = flat[2], (flat[1] + (index.HEADER + words - 1)) // words
-        slots = find(ids, flat, lambda at: tf.gather(flat, (at + first) * words))
+        slots = find(ids, flat, lambda at: take(flat, (at + first) * words))
         if left_out is not None:
             slots = compat.where(left_out, size + 1, slots)
 
         found = tf.reshape(tf.where_v2(changes[:, 0] > 0), [-1])
         changed, changes = tf.gather(marked, found), tf.gather(changes, found)
-        lines = tf.tensor_scatter_nd_update(tf.gather(base, slots + first), changed, changes)
+        lines = tf.tensor_scatter_nd_update(take(base, slots + first), changed, changes)
         as_slots = compat.where(tf.equal(changes[:, 0], protocol.REMOVED), size, size + 2)
         is_default = tf.equal(tf.tensor_scatter_nd_update(slots, changed, as_slots), size)
         columns = []
