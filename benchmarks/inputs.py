@@ -46,6 +46,15 @@ def gradient(case: Case) -> np.ndarray:
     return (uniform + np.float32(0.5)) / np.float32(100)
 
 
+def aligned(array: np.ndarray) -> np.ndarray:
+    """A copy on a 64-byte boundary, which TensorFlow takes as it is rather than copying again."""
+    buffer = np.empty(array.nbytes + 64, np.uint8)
+    start = -buffer.ctypes.data % 64
+    copy = buffer[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[:] = array
+    return copy
+
+
 def chunks(start: int, stop: int) -> Iterator[np.ndarray]:
     for first in range(start, stop, _CHUNK):
         yield np.arange(first, min(first + _CHUNK, stop))

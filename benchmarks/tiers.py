@@ -31,7 +31,8 @@ class _Ids:
         self.case = Case(keys=keys, dim=_DIM).but(**{"batch": 4, "width": 2} if toy else {})
         self.rounds, self.steps = (1, 2) if toy else (5, steps)
         drawn = itertools.islice(inputs.batches(self.case), (self.rounds + 1) * self.steps)
-        self.batches = np.array([inputs.ids_of(batch.numbers) for batch in drawn])
+        self.batches = inputs.aligned(np.array([inputs.ids_of(batch.numbers) for batch in drawn]))
+        self.gradient = inputs.aligned(inputs.gradient(self.case))
 
     def rarest_first(self) -> Iterator[np.ndarray]:
         """All ids, in an order that leaves the common ones in the top tier, as training would."""
@@ -60,11 +61,13 @@ class _Job:
             iterator = tf.data.make_initializable_iterator(dataset)
             rows = mxrec.embedding_lookup(table, iterator.get_next()["ids"])
             embedding = mxrec.get_sparse_embedding()[-1]
-            gradient = tf.Variable(inputs.gradient(ids.case), use_resource=True)
+            given = tf.placeholder(tf.float32, ids.gradient.shape)
+            gradient = tf.Variable(given, use_resource=True)
             (gradient,) = tf.gradients(rows, embedding, gradient.read_value())
             self._step = tf.group(rows, optimizer.apply_gradients([(gradient, embedding)]))
             self._stats = table.stats()
-            self._sess.run([mxrec.get_init_hashtable_op(), tf.global_variables_initializer()])
+            initializers = [mxrec.get_init_hashtable_op(), tf.global_variables_initializer()]
+        self._sess.run(initializers, {given: ids.gradient})
         for batch in ids.rarest_first():
             self._sess.run(fill, {fed: batch})
         self._sess.run(iterator.initializer, {batches: ids.batches})

@@ -53,9 +53,10 @@ class SessionContender(Contender):
 
     def prepare(self, batch: Batch) -> dict[tf.Tensor, np.ndarray]:
         ids = inputs.ids_of(batch.numbers) if self.hashes else batch.numbers.astype(np.int32)
-        feed = {self._ids: _aligned(ids)}
+        feed = {self._ids: inputs.aligned(ids)}
         if self.case.bags == "ragged":
-            feed[self._bags] = _aligned(batch.splits if self.takes_splits else batch.segments())
+            bags = batch.splits if self.takes_splits else batch.segments()
+            feed[self._bags] = inputs.aligned(bags)
         return feed
 
     def step(self, prepared: dict[tf.Tensor, np.ndarray]) -> np.ndarray:
@@ -99,12 +100,3 @@ class SessionContender(Contender):
         value = tf.placeholder(array.dtype, array.shape)
         self._held[value] = array
         return tf.Variable(value, trainable=False, use_resource=True)
-
-
-def _aligned(array: np.ndarray) -> np.ndarray:
-    """A copy on a 64-byte boundary, which TensorFlow takes as it is rather than copying again."""
-    buffer = np.empty(array.nbytes + 64, np.uint8)
-    start = -buffer.ctypes.data % 64
-    copy = buffer[start : start + array.nbytes].view(array.dtype)
-    copy[:] = array
-    return copy

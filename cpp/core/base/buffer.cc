@@ -1,6 +1,7 @@
 #include "core/base/buffer.h"
 
 #include <atomic>
+#include <chrono>
 #include <vector>
 
 #include "core/base/error.h"
@@ -14,18 +15,25 @@ constexpr int kThreadCaches = 48;  // Further threads share them in turn.
 constexpr int64_t kSmallBytes = 1 << 20;
 constexpr int64_t kMostSharedBytes = 256 << 20, kMostThreadBytes = 8 << 20;
 constexpr size_t kMostCachedBuffers = 1024;
+// One that has waited this long is of a size that the steps no longer have.
+constexpr std::chrono::milliseconds kLongestWait(500);
+
+using Clock = std::chrono::steady_clock;
 
 struct Cache {
   struct Entry {
     void* data;
     int64_t bytes;
+    Clock::time_point released;
   };
   std::vector<Entry> entries;  // Oldest first.
   int64_t bytes = 0;
 
   void Shrink(int64_t most_bytes, size_t most_buffers) {
     auto kept = entries.begin();
-    for (; bytes > most_bytes || size_t(entries.end() - kept) > most_buffers; ++kept) {
+    for (; kept != entries.end(); ++kept) {
+      const bool fits = bytes <= most_bytes && size_t(entries.end() - kept) <= most_buffers;
+      if (fits && entries.back().released - kept->released < kLongestWait) break;
       FreeBlock(kept->data, kept->bytes);
       bytes -= kept->bytes;
     }
@@ -73,7 +81,7 @@ void ReleaseBuffer(void* data, int64_t bytes, int which) {
   bytes = SizeClass(bytes);
   if (bytes > kMostSharedBytes) return FreeBlock(data, bytes);
   const Caches cache(which);
-  cache->entries.push_back({data, bytes});
+  cache->entries.push_back({data, bytes, Clock::now()});
   cache->bytes += bytes;
   cache->Shrink(which == kSharedCache ? kMostSharedBytes : kMostThreadBytes, kMostCachedBuffers);
 }

@@ -1,9 +1,9 @@
 // Recycled memory for scratch space and outputs.
 //
 // Fresh pages fault, which costs more than a whole lookup, and malloc returns large blocks to the
-// system at once. So freed buffers wait in a bounded cache for the next step. Large
-// ones, of which a kernel takes few, share a cache. The small ones that every task takes come from
-// a cache of the thread's, so that threads do not queue for them.
+// system at once. So freed buffers wait for the next step, in a cache that is bounded in size and
+// in age. Large ones, of which a kernel takes few, share a cache. The small ones that every task
+// takes come from a cache of the thread's, so that threads do not queue for them.
 #pragma once
 
 #include <cstdint>

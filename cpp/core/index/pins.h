@@ -41,7 +41,7 @@ class Pins {
   }
 
  private:
-  Array<int32_t> counts_;
+  Array<uint16_t> counts_;  // A planner keeps far fewer plans than that.
   int64_t rows_ = 0;
   std::atomic<int64_t> clearings_{0};
 };

@@ -11,7 +11,7 @@ namespace mxrec {
 namespace {
 
 constexpr int64_t kRunBytes = 256 << 10;
-constexpr int64_t kBytesAtOnce = 16 << 20;
+constexpr int64_t kBytesAtOnce = 8 << 20;
 // A gap that is shorter than this costs less to read or write than a request of its own does.
 constexpr int64_t kReadGap = 4 << 10, kWriteGap = 32 << 10;
 
