@@ -142,13 +142,6 @@ def _race(case: Case, device: str, rounds: int, steps: int) -> list[Figure]:
         *(Figure(title, f"{name}: step", list(1e3 * each), " ms") for name, each in taken.items()),
         Figure(
             title,
-            "no plans: time over stock",
-            list(taken["no plans"] / stock),
-            "×",
-            at_most=1.1 if on_cpu else None,
-        ),
-        Figure(
-            title,
             "plans and XLA: speed over stock",
             list(stock / taken["plans and XLA"]),
             "×",

@@ -15,7 +15,7 @@ from benchmarks.case import FIRST_VALUE_BOUND, Case
 
 ZIPF_EXPONENT = 1.05
 _PRIME = 2_654_435_761
-_CHUNK = 1 << 16
+CHUNK = 1 << 16
 
 
 class Batch(NamedTuple):
@@ -56,8 +56,8 @@ def aligned(array: np.ndarray) -> np.ndarray:
 
 
 def chunks(start: int, stop: int) -> Iterator[np.ndarray]:
-    for first in range(start, stop, _CHUNK):
-        yield np.arange(first, min(first + _CHUNK, stop))
+    for first in range(start, stop, CHUNK):
+        yield np.arange(first, min(first + CHUNK, stop))
 
 
 def batches(case: Case, rank: int = 0) -> Iterator[Batch]:

@@ -59,6 +59,19 @@ def peak_bytes() -> int:
     return _status("VmHWM")
 
 
+def most_anonymous_bytes(call: Callable[[], Any]) -> int:
+    """By how much a call raises the memory that no file backs, as sampled every millisecond."""
+    resident_bytes()
+    before = most = _status("RssAnon")
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(call)
+        while not running.done():
+            most = max(most, _status("RssAnon"))
+            time.sleep(0.001)
+    running.result()
+    return most - before
+
+
 def _status(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(1024 * int(line.split()[1]) for line in lines if line.startswith(field))

@@ -29,10 +29,16 @@ _PATTERNS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 class _Job:
     """A table that holds the ids of the numbers below `rows`, and is trained on fed ids."""
 
-    def __init__(self, sess: tf.Session, rows: int, dim: int, pattern: str) -> None:
+    def __init__(
+        self, sess: tf.Session, rows: int, dim: int, pattern: str, disk: Path | None
+    ) -> None:
         self.sess, self.ids_of = sess, _PATTERNS[pattern]
         self.ids = tf.placeholder(tf.int64, [None])
-        self.table = mxrec.get_embedding_table("item", dim, rows)
+        below = 0 if disk is None else 9 * rows // 10
+        on_top = max(rows - below, inputs.CHUNK)
+        self.table = mxrec.get_embedding_table(
+            "item", dim, on_top, ssd_vocabulary_size=below, ssd_data_path=disk
+        )
         self.output = mxrec.embedding_lookup(self.table, self.ids)
         self._step = mxrec.SGDOptimizer(0.1).minimize(tf.reduce_sum(self.output))
         self._removal = self.table.remove(self.ids)
@@ -58,9 +64,11 @@ class _Job:
 
 
 @contextlib.contextmanager
-def _job(rows: int, dim: int = 16, pattern: str = "random ids") -> Iterator[_Job]:
+def _job(
+    rows: int, dim: int = 16, pattern: str = "random ids", disk: Path | None = None
+) -> Iterator[_Job]:
     with tf.Graph().as_default(), tf.Session() as sess:
-        yield _Job(sess, rows, dim, pattern)
+        yield _Job(sess, rows, dim, pattern, disk)
 
 
 def _binary_search(sess: tf.Session, keys: np.ndarray, rows: np.ndarray) -> Callable[..., Any]:
@@ -118,11 +126,14 @@ def export_sizes(scratch: Path, toy: bool) -> list[Figure]:
             path = job.export(scratch / str(quantize), quantize=quantize)
             peaks.append(machine.peak_bytes() - before)
             sizes.append(sum(file.stat().st_size for file in path.rglob("*.*")))
+    with _job(rows, 64, disk=scratch / "tier") as job:
+        tiered = machine.most_anonymous_bytes(lambda: job.export(scratch / "tiered"))
     return [
         Figure(case, "bytes with int8, over float32", [sizes[1] / sizes[0]], "×", at_most=0.333),
         Figure(
             case, "extra memory, over the export's size", [peaks[0] / sizes[0]], "×", at_most=1.2
         ),
+        Figure(case, "the same with a disk tier, less mapped files", [tiered / sizes[0]], "×"),
     ]
 
 

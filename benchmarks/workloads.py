@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import tempfile
+from pathlib import Path
 from typing import Callable
 
 import numpy as np
@@ -274,29 +276,26 @@ def checkpoint(track: Track) -> None:
         track.record(f"delta of 1% of rows: {unit} over a full save's", share, "%", at_most=target)
 
 
-def _delegated(function: str, caption: str) -> Callable[[Track], None]:
+def _delegated(function: str) -> Callable[[Track], None]:
     """A workload that a function of another module builds and times by itself."""
 
     def workload(track: Track) -> None:
         track.delegate(function)
 
-    workload.__name__, workload.__doc__ = function.partition(".")[2], caption
+    # Importing the module would bring TensorFlow into this process, which only gives orders.
+    module, _, workload.__name__ = function.partition(".")
+    source = ast.parse(Path(__file__).with_name(f"{module}.py").read_bytes())
+    functions = {node.name: node for node in source.body if isinstance(node, ast.FunctionDef)}
+    workload.__doc__ = ast.get_docstring(functions[workload.__name__])
     return workload
 
 
-_DELEGATED = {
-    "keras_layers.many_features": "26 Keras layers, alone and in a collection, beside one layer.",
-    "ahead.look_ahead": "The device back end with and without plans, beside stock lazy Adam.",
-    "growth.growth": "Saves, loads, exports and checks at ten times the size, and `wait=False`.",
-    "object_storage.object_storage": "A local MinIO, beside a plain upload and download.",
-    "serving.export_lookups": "13,312 ids in an export, beside a binary search in stock ops.",
-    "serving.export_sizes": "The bytes of exports, and the memory that making one takes.",
-    "serving.following": "A `LiveModel` that follows deltas while it answers requests.",
-    "serving.churn": "A `LiveModel`'s memory over a thousand deltas.",
-    "tiers.in_memory": "An idle disk tier, bfloat16 and `preallocate=False`, beside a flat table.",
-    "tiers.on_disk": "15 GB of rows and state, with a tenth in memory and the rest on a disk.",
-    "tiers.behind_a_device": "A tenth of the rows on the device, beside all of them there.",
-}
+_DELEGATED = (
+    *("keras_layers.many_features", "ahead.look_ahead", "growth.growth"),
+    *("object_storage.object_storage", "serving.export_lookups", "serving.export_sizes"),
+    *("serving.following", "serving.churn"),
+    *("tiers.in_memory", "tiers.on_disk", "tiers.behind_a_device"),
+)
 
 WORKLOADS = {
     workload.__name__.replace("_", "-"): workload
@@ -304,6 +303,6 @@ WORKLOADS = {
         *(reference, uniform, wide, adagrad, pooled, read_only, new_ids, small_batch, criteo),
         *(admission, full, tables, small_tables, large, threads, many_cores, ranks, device, keras),
         *(distant_ranks, memory, checkpoint),
-        *(_delegated(*each) for each in _DELEGATED.items()),
+        *map(_delegated, _DELEGATED),
     )
 }

@@ -23,7 +23,7 @@ Make = Callable[[tf.DType, List[Any], str], Any]
 
 _RUN_BYTES = 2**26
 # For each row, while the directory is built.
-_INDEX_BYTES = 16
+_INDEX_BYTES = 22
 
 
 def shift(values: tf.Tensor, bits: int) -> tf.Tensor:

@@ -5,6 +5,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import mxrec
+from mxrec.backends.device import pooling
 from tests import model
 from tests.driver import Driver, apply_to, assert_close, eighths
 
@@ -72,12 +73,38 @@ def test_a_run_that_ends_after_the_hosts_part_leaks_no_old_row(device_sess, host
     driver.upsert([1], [50])
     driver.step([1], [10])
     driver.remove([1])
+    twice = [mxrec.embedding_lookup(driver.table, driver.ids) for _ in range(2)]
+    driver.optimizer.minimize(tf.add_n(twice), var_list=mxrec.get_sparse_embedding()[-2:])
     ops = device_sess.graph.get_operations()
-    (op,) = (op for op in ops if op.type == f"MxrecLocate{host_op}")
+    op = next(op for op in ops if op.type == f"MxrecLocate{host_op}")
     device_sess.run(op, {driver.ids: [2], driver.values: [[7]]})
     driver.assert_holds({2: [3]})
     driver.step([2], [1])
     driver.assert_holds({2: [2]})
+
+
+def test_a_step_of_which_the_host_never_hears_still_counts_for_its_row(device_sess):
+    driver = Driver(device_sess, 1, 1, mxrec.MomentumOptimizer(1.0, 1.0), initializer=3.0)
+    driver.step([1], [0])
+    driver.remove([1])
+    (confirm,) = (op for op in device_sess.graph.get_operations() if op.type == "MxrecConfirmStep")
+    device_sess.run(list(confirm.inputs), {driver.ids: [2], driver.values: [[7]]})
+    driver.assert_holds({2: [-4]})
+    driver.step([2], [1])
+    driver.assert_holds({2: [-12]})
+
+
+@pytest.mark.parametrize("dim", [1, 37, 62, 64])
+def test_sums_on_a_cpu_have_the_bits_of_adding_in_order(graph, dim):
+    random = np.random.RandomState(dim)
+    values, places = np.float32(random.randn(50, dim)), random.randint(0, 6, 50)
+    expected = np.zeros((7, dim), np.float32)
+    np.add.at(expected, places, values)
+    fed = tf.placeholder(tf.float32, [None, dim]), tf.placeholder(tf.int32, [None])
+    sums = pooling.sum_by_place(*fed, 7, on_cpu=True)
+    with tf.Session() as sess:
+        np.testing.assert_array_equal(sess.run(sums, {fed: (values, places)}), expected)
+        assert not sess.run(sums, {fed: (values[:0], places[:0])}).any()
 
 
 def test_a_write_is_not_credited_to_the_slots_next_id(device_sess):

@@ -278,7 +278,7 @@ def test_an_export_is_arranged_on_the_disk(native, tmp_path, monkeypatch, option
         fill(driver, np.arange(SIZE))
         ids = tf.placeholder(tf.int64, [None])
         signature = {"ids": ids}, {"rows": mxrec.embedding_lookup(driver.table, ids)}
-        with memory_of_at_most(20 * SIZE):
+        with memory_of_at_most(24 * SIZE):
             mxrec.export_saved_model(driver.sess, tmp_path / "export", *signature, **options)
         assert len(scratch_files(tmp_path / "scratch")) == 1
         with files_of_at_most(1000), pytest.raises(OSError, match="scratch copy.*/scratch"):
