@@ -11,8 +11,9 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 import mxrec
+from mxrec.checkpoint.format import header
 from mxrec.checkpoint.storage import locks, remote, upkeep
-from mxrec.serving import LiveModel
+from mxrec.serving import LiveModel, protocol
 from tests.advice.following import advice, advised, story
 from tests.checkpoint.jobs import Job, array_path, bits_of
 from tests.checkpoint.test_readers import elsewhere
@@ -44,12 +45,34 @@ def test_paths(folder):
     with filled() as job:
         with advised("pass the URL as a str, with both slashes"):
             job.save(pathlib.Path("s3://bucket/run"), 1)
+        with mock.patch.dict(sys.modules, fsspec=None), advised("install fsspec and its driver"):
+            job.save(url, 1)
         job.save(url, 1)
         assert_stored(job, url)
         job.save(folder, 1)
         with advised("pass the folder above it"):
             job.load(folder / "mxrec-1")
         assert_stored(job, folder)
+
+
+@story
+def test_a_checkpoint_that_a_newer_mxrec_saved(folder):
+    with filled(storage_dtype="bfloat16") as job:
+        job.save(folder, 1), job.clear()
+        older = mock.patch.object(header, "BFLOAT16_FORMAT", header.FORMAT)
+        with older, advised("use a newer mxrec"):
+            job.load(folder)
+        job.load(folder)
+        job.assert_holds({1: [1] * 3, 2: [2] * 3})
+
+
+@advice(("give the optimizer that initial_accumulator_value", {"first": 1.0}, {"first": 7.0}))
+def test_the_first_value_of_accumulators(folder, first):
+    with filled([], dim=1, optimizer=mxrec.AdagradOptimizer(1.0, 7.0), initializer=0.0) as job:
+        job.step([1], [3]), job.save(folder, 1)
+    with filled([], dim=1, optimizer=mxrec.AdagradOptimizer(1.0, first), initializer=0.0) as job:
+        job.prepare(), job.load(folder), job.step([2], [3])
+        job.assert_holds({1: [-0.75], 2: [-0.75]})
 
 
 @story
@@ -297,6 +320,34 @@ def test_savers_that_hold_rows(folder, kind):
 
 @advice(
     (
+        "use mxrec.Saver, mxrec.CheckpointHook or mxrec.EmbeddingTableSaver",
+        {},
+        {"kind": mxrec.Saver},
+        {"load": {}},  # `count_to` resumes with the hook.
+    ),
+    (
+        'load it with missing="empty"',
+        {"name": "new"},
+        {"name": "new", "load": {"missing": "empty"}},
+    ),
+)
+def test_resuming(folder, kind=tf.train.Saver, name="item", load=None):
+    with filled([7], dim=1) as job:
+        step_in(job.sess).load(5, job.sess)
+        prefix = kind().save(job.sess, str(folder / "model"), write_meta_graph=False)
+        job.save(folder / "tables", 5)
+    with session() as sess:
+        job, step = Job(sess, dim=1, name=name, initializer=0.0), step_in(sess)
+        update = mxrec.SGDOptimizer(1.0).minimize(mxrec.embedding_lookup(job.table, [7]), step)
+        kind().restore(sess, prefix)
+        if load is not None:
+            job.saver.load(sess, folder / "tables", **load)
+        sess.run(update), sess.run(update)
+        job.assert_holds({7: [5 if name == "item" else -2]})
+
+
+@advice(
+    (
         "mxrec.Saver keeps tables with every checkpoint",
         {"kind": tf.train.Saver},
         {"kind": mxrec.Saver},
@@ -354,6 +405,8 @@ def test_exports(folder):
         model = LiveModel(path, folder / str(other), None)
         with model, advised("follow the folder of the job that made the export"):
             model.refresh()
+    with mock.patch.object(protocol, "FORMAT", 0), advised("use the mxrec that made it"):
+        LiveModel(path, job.folder, None)
     with LiveModel(path, job.folder, None) as model:
         assert model.refresh() == 2
         job.assert_served(model.predict)
@@ -371,6 +424,9 @@ def test_pushing_without_grpc(folder):
             with mock.patch.dict(sys.modules, grpc=None):
                 with contextlib.redirect_stderr(io.StringIO()) as printed:
                     assert push(job, server.grpc_url) == 1
-                assert "or give the REST API's URL" in printed.getvalue()
+                assert "grpcio protobuf`, or give the REST API's URL" in printed.getvalue()
                 assert push(job, server.rest_url) == 0
+            job.assert_served(server.predict)
+            job.put([3]), job.save(2)
+            assert push(job, server.grpc_url) == 0
             job.assert_served(server.predict)

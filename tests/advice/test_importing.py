@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sys
+from unittest import mock
 
 import numpy as np
 
@@ -26,6 +28,8 @@ def test_choosing_a_checkpoint_its_tables_and_a_place(folder):
         imports("variable", folder, out)
     with advised("choose the other tables with --table"):
         imports("variable", folder / "model-1", out, *chosen, "--table", "wide")
+    with mock.patch.dict(sys.modules, tensorflow=None), advised("install TensorFlow to read it"):
+        imports("variable", folder / "model-1", out, *chosen)
     imports("variable", folder / "model-1", out, *chosen)
     assert stored(out, "item") == ROWS
     with advised("pass another folder or --step"):

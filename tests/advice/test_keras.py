@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import mxrec
-from mxrec.keras import Optimizer, callbacks, layers
+from mxrec.keras import Optimizer, base, callbacks, layers
 from tests.advice.following import advice, advised, story
 from tests.advice.test_tables import train_in_a_session
 from tests.distributed.cases import start
@@ -228,6 +228,55 @@ def test_ways_to_save_a_table_beyond_memory(folder):
         fit(copies[1])
     for each, steps in zip((model, *copies), (1, 0, 2)):
         assert_close(each.layers[0](ALL), MATRIX - steps * SUMMED)
+
+
+@story
+def test_a_copy_of_the_best_rows_needs_memory(_):
+    model = compiled(on_ids(our_layer()), Optimizer(keras.optimizers.SGD(1.0)), run_eagerly=True)
+    batches = tf.data.Dataset.from_tensors((IDS, GRADIENT))
+
+    def fit(epochs):  # No epoch is better than the first by that much.
+        stopping = callbacks.EarlyStopping("loss", 1e9, 9, restore_best_weights=True)
+        model.fit(batches, epochs=epochs, verbose=0, shuffle=False, callbacks=[stopping])
+
+    with memory_of_at_most(0), advised('table "item": there is no memory for a copy of it'):
+        fit(1)
+    assert_close(model.layers[0](ALL), MATRIX - SUMMED)
+    fit(2)
+    assert_close(model.layers[0](ALL), MATRIX - 2 * SUMMED)
+
+
+@story
+def test_a_model_that_a_newer_mxrec_saved(folder):
+    newer = mock.patch.object(base, "CONFIG_VERSION", base.CONFIG_VERSION + 1)
+    with newer:
+        on_ids(our_layer()).save(folder / "model.keras")
+    with advised("upgrade mxrec"):
+        keras.saving.load_model(folder / "model.keras")
+    with newer:
+        assert_close(keras.saving.load_model(folder / "model.keras")(IDS), MATRIX[IDS])
+
+
+@advice(
+    (
+        "call it once, or pass input_signature",
+        {},
+        {"called": True},
+        {"signature": tf.TensorSpec([None, 3], tf.int64)},
+    )
+)
+def test_exporting_a_subclassed_model(folder, called=False, signature=None):
+    class Model(keras.Model):
+        def call(self, ids):
+            return self.layer(ids)
+
+    model = Model()
+    model.layer = our_layer()
+    if called:
+        model(IDS)
+    mxrec.keras.export_saved_model(model, folder / "export", signature)
+    loaded = tf.saved_model.load(folder / "export")
+    assert_close(loaded.serve(IDS), MATRIX[IDS])
 
 
 @story

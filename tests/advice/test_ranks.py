@@ -1,6 +1,8 @@
 """The advice that needs two ranks works. All of it shares one launch."""
 
 import gc
+import os
+import sys
 from unittest import mock
 
 import keras
@@ -28,7 +30,18 @@ from tests.keras_layers.any_keras.twins import (
 from tests.serving.stock import by_session
 
 
-def join_with_too_few_threads():
+def join_once_nothing_is_in_the_way():
+    """A process joins only once, so all that can prevent it shares one remedy."""
+    with mock.patch.dict(os.environ, PMIX_RANK="1", clear=True), advised("with mpirun, mpiexec"):
+        start()
+    sizes = {name: "3" for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE") if name in os.environ}
+    with mock.patch.dict(os.environ, sizes):
+        start()
+    with advised("of 2; start the job with"):
+        mxrec.distributed.barrier()
+    start()
+    with mock.patch.dict(sys.modules, mpi4py=None), advised("pip install mpi4py mpich"):
+        mxrec.distributed.barrier()
     with mock.patch("mpi4py.MPI.Query_thread", return_value=0), advised("thread_level at"):
         mxrec.distributed.barrier()
     assert mxrec.distributed.allreduce(1.0, "sum") == 2
@@ -91,6 +104,20 @@ def reduce_by_hand(_, reduce):
     assert_close(layer(np.int64([1])), [[-3, -3]])
 
 
+def reduce_under_the_wrapper(_, ops=("mean",), reduce=list):
+    layer, dense = our_layer(weights=np.zeros((4, 2))), keras.Variable(0.0)
+    optimizer = keras.optimizers.SGD(1.0)
+    for op in ops:
+        optimizer = Optimizer(optimizer, op)
+    for _ in range(2):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(layer(np.int64([1]), training=True)) + dense
+            loss *= mxrec.get_rank_id() + 1
+        weights = [*layer.trainable_variables, dense]
+        optimizer.apply_gradients(reduce(zip(tape.gradient(loss, weights), weights)))
+    assert_close([*layer(np.int64([1]))[0], dense.numpy()], [{"mean": -3, "sum": -6}[op]] * 3)
+
+
 def save_a_model(folder):
     model = trained(folder)
     with advised("save the model with mxrec.keras.callbacks.Checkpoint, or its tables alone"):
@@ -106,14 +133,25 @@ def save_a_model(folder):
 
 def on_each_rank(folder):
     gc.freeze()  # As `conftest.py` does.
-    start()
-    join_with_too_few_threads()
+    join_once_nothing_is_in_the_way()
     scaled, bare = LossScaleOptimizer, lambda optimizer: optimizer
     rows = [
         (save_and_load, "use a file system that all ranks have mounted", {"own_folder": True}, {}),
         (save_and_load, "raise device_vocabulary_size to at least 6", {"size": 4}, {"size": 6}),
         (export, "export the tensor that it is given", {"summed": True}, {"summed": False}),
         (weighted, "put sample weights in the dataset", {"class_weight": {0: 1, 1: 3}}, {}),
+        (
+            reduce_under_the_wrapper,
+            "Leave out that call",
+            {"reduce": mxrec.distributed.allreduce_gradients},
+            {},
+        ),
+        (
+            reduce_under_the_wrapper,
+            'op="sum"; pass that again',
+            {"ops": ("sum", "mean")},
+            {"ops": ("sum", "sum")},
+        ),
         (trained, "Compile with mxrec.keras.Optimizer", {"wrap": bare}, {}),
         (
             trained,

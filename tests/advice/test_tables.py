@@ -1,11 +1,15 @@
 """The advice of tables, lookups and optimizers works."""
 
+import runpy
 import signal
+import sys
+from unittest import mock
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 import mxrec
+from mxrec.runtime import native, requirements
 from tests.advice.following import advice, advised, story
 from tests.distributed.cases import session
 from tests.driver import Driver, assert_close
@@ -83,6 +87,18 @@ def test_a_place_for_rows_on_a_disk(folder):
     with advised("set ssd_data_path to a folder on a local disk"):
         train_in_a_session(folder, ssd_vocabulary_size=8)
     train_in_a_session(folder, ssd_vocabulary_size=8, ssd_data_path=folder)
+
+
+@story
+def test_what_must_be_installed(folder):
+    for module, needed, words in [
+        (requirements, "tensorflow", "run `pip install tensorflow`"),
+        (native, "mxrec._core", "run `pip install .` in the checkout"),
+    ]:
+        with mock.patch.dict(sys.modules, {needed: None}), advised(words):
+            runpy.run_path(module.__file__)
+        runpy.run_path(module.__file__)
+    train_in_a_session(folder)
 
 
 @story

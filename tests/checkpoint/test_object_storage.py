@@ -207,7 +207,7 @@ def test_a_file_system_with_folders(native_job, tmp_path):
     assert other.load(url) == 3 and other.bits() == job.bits()
 
 
-def test_what_is_refused(s3, bucket, monkeypatch, capsys):
+def test_what_is_refused(s3, bucket, native_job, monkeypatch, capsys):
     for url, cause in [
         ("s3://key:hush/hush@bucket/run", "a password"),
         ("s3://bucket/run?signature=hush", "a password or a query"),
@@ -226,6 +226,11 @@ def test_what_is_refused(s3, bucket, monkeypatch, capsys):
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="pip install s3fs"):
         patch.setitem(sys.modules, "fsspec", None)
         latest_step(bucket)
+    # With the package there, and the credentials in the environment, as the errors advise.
+    job = native_job()
+    job.fill([1]), job.save(bucket, 1), job.clear()
+    assert latest_step(bucket) == job.load(bucket) == 1
+    job.assert_holds({1: [1] * 3})
 
 
 @newest_only

@@ -122,7 +122,9 @@ def test_of_two_adapters_the_one_for_this_tensorflow_is_chosen():
     "failing", ["import hccl.manage.api", "import tensorflow; tensorflow.load_op_library('no.so')"]
 )
 def test_an_adapter_that_cannot_be_imported_is_named(npu, start, warnings_logged, failing):
-    (npu.folder / "npu_bridge/npu_init.py").write_text(failing)
+    module = npu.folder / "npu_bridge/npu_init.py"
+    working = module.read_text()
+    module.write_text(failing)
     start()
     with pytest.raises(RuntimeError, match=r"npu_bridge\.npu_init.*set_env\.sh.*use_off_line"):
         one_step()
@@ -132,6 +134,9 @@ def test_an_adapter_that_cannot_be_imported_is_named(npu, start, warnings_logged
     start(backend="native")
     assert one_step() == -1
     assert "the model stays on the CPU" in warnings_logged[0]
+    module.write_text(working)  # With CANN's environment, the import succeeds.
+    start()
+    assert one_step() == -1 and npu.ran
 
 
 def test_the_init_op_may_be_taken_before_the_optimizer_and_never_wipes_rows(ascend, graph):

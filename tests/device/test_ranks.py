@@ -177,6 +177,7 @@ def hccl_is_used_only_where_it_would_join_the_ranks():
     for variables, obstacle in [
         ({"RANK_TABLE_FILE": ""}, "nothing tells HCCL"),
         ({"ASCEND_DEVICE_ID": "0"}, "ranks 0 and 1 share one NPU"),
+        ({"ASCEND_DEVICE_ID": str(rank)}, None),
         ({**chief, **({"RANK_SIZE": "2"} if rank else {})}, "on rank 1, .*unset RANK_SIZE"),
         (chief, None),
     ]:

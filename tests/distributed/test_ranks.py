@@ -3,9 +3,16 @@
 import pytest
 import tensorflow.compat.v1 as tf
 
-from tests.distributed import dense_cases, error_cases, pooled_cases, signal_cases, table_cases
+from tests.distributed import (
+    dense_cases,
+    error_cases,
+    pooled_cases,
+    signal_cases,
+    table_cases,
+    thread_cases,
+)
 from tests.distributed.cases import assert_passes
-from tests.environment import IS_NEWEST, newest_only
+from tests.environment import IS_NEWEST, TENSORFLOW, newest_only
 
 EVERYWHERE = [
     table_cases.model_parallel_training_equals_one_table,
@@ -57,6 +64,8 @@ if tf.executing_eagerly():
         error_cases.an_eager_error_reaches_every_rank,
         signal_cases.ctrl_c_ends_a_wait_in_eager_code_and_in_a_function,
     ]
+if TENSORFLOW < (2, 16):
+    CASES[2].append(thread_cases.one_thread_times_out_and_session_config_adds_enough)
 
 
 def cases_on(ranks):

@@ -79,6 +79,18 @@ def test_metrics_cover_the_examples_of_both_ranks(on_two, stock):
     assert '"most:0" is no sum' in on_two.output
 
 
+def test_a_metric_that_is_no_sum_covers_all_examples_on_one_rank(
+    root, on_two, start, warnings_logged
+):
+    most = examples(3)[1].max()
+    assert min(seen["results"]["most"] for seen in on_two.results()) < most
+    assert "evaluate it on one rank" in on_two.output
+    start()
+    alone = make(root / "1", params={"more metrics": True}).evaluate(inputs(*examples(3)))
+    assert alone["most"] == most and warnings_logged == []
+    assert_close(alone["error"], on_two.results()[0]["results"]["error"])
+
+
 def test_a_hook_that_stops_one_rank_stops_both(on_two):
     assert [seen["stopped at"] for seen in on_two.results()] == [1, 1]
 

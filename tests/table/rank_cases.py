@@ -90,15 +90,16 @@ def a_lookup_that_fails_leaves_the_copies_equal_and_usable():
 
 def skewed_owners_are_reported_and_hashed_ids_are_not():
     rank, ranks = place()
-    for backend, hashed in [("native", False), ("device", False), ("native", True)]:
+    remedies = [("native", True, 500), ("native", False, 1300)]
+    for backend, hashed, size in [("native", False, 500), ("device", False, 500), *remedies]:
         with job(backend) as (sess, warnings):
-            driver = Driver(sess, 1, 500 * ranks, mxrec.SGDOptimizer(1.0), on_full="lru")
+            driver = Driver(sess, 1, size * ranks, mxrec.SGDOptimizer(1.0), on_full="lru")
             ids = np.arange(600) * ranks
             if hashed:
                 ids = sess.run(tf.strings.to_hash_bucket_fast(tf.as_string(ids), 2**63 - 1))
             for batch in np.split(ids, 6):
                 driver.step(batch[rank::ranks], np.ones(len(batch[rank::ranks])))
-            if hashed:
+            if (backend, hashed, size) in remedies:
                 assert warnings == [] and driver.stats()["evicted"] == 0
             else:
                 (warning,) = warnings

@@ -3,7 +3,12 @@
 import re
 import runpy
 
+import numpy as np
+
+import mxrec
+from tests.driver import assert_close
 from tests.environment import ROOT
+from tests.keras_layers.any_keras.twins import MATRIX, our_layer
 
 
 def test_two_towers_retrieve_better_than_popularity_and_so_does_their_export(monkeypatch, capsys):
@@ -12,3 +17,24 @@ def test_two_towers_retrieve_better_than_popularity_and_so_does_their_export(mon
     report = capsys.readouterr().out.partition("Share of")[2]
     popular, model, exported = map(float, re.findall(r" (\d\.\d{4})\n", report))
     assert model == exported > popular
+
+
+def train_a_model_of_tf_keras():
+    import tf_keras
+
+    layer, ids = our_layer(), np.arange(4)
+
+    class Model(tf_keras.Model):
+        def call(self, ids, training=False):
+            return self.layer(ids, training=training)
+
+    model = Model()
+    model.layer = layer
+    assert_close(model(ids), MATRIX)
+    model.compile(mxrec.keras.Optimizer(tf_keras.optimizers.SGD(1.0)), "mse", run_eagerly=True)
+    model.train_on_batch(ids, np.zeros((4, 2)))
+    assert_close(model(ids), 0.75 * MATRIX)
+
+
+def test_a_model_of_tf_keras_trains_under_the_wrapper():
+    train_a_model_of_tf_keras()

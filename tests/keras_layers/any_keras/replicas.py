@@ -7,6 +7,7 @@ import mxrec
 from mxrec.keras import layers
 from mxrec.keras.versions import IS_KERAS_3
 from tests.driver import assert_close
+from tests.keras_layers.any_keras.recommenders import train_a_model_of_tf_keras
 from tests.keras_layers.any_keras.twins import (
     IDS,
     LABELS,
@@ -31,6 +32,10 @@ def test_two_replicas_equal_keras_on_the_whole_batch(strategy):
     with strategy.scope():
         ours = around(our_layer())
         ours.compile(mxrec.keras.Optimizer(optimizers.Adagrad(0.5, global_clipnorm=2.0)), "mse")
+    batches = tf.data.Dataset.from_tensors({"ids": IDS})
+    (planned,) = mxrec.look_ahead(batches, {"ids": ours.get_layer("item").params})
+    with pytest.raises(RuntimeError, match="cannot share a plan; leave out look_ahead"):
+        strategy.run(lambda: ours(planned, training=True))
     fit(ours, epochs=2)
     step(stock), step(stock)
     assert_twins(ours, stock)
@@ -77,3 +82,9 @@ def test_a_loop_of_ones_own_with_an_optimizer_that_is_not_wrapped(strategy):
     tf.function(lambda: strategy.run(half_step))()
     step(stock)
     assert_twins(ours, stock)
+
+
+def test_a_model_of_tf_keras_is_refused_under_keras_3():
+    """It is here to keep `tf_keras` out of the main process. `recommenders.py` does as it says."""
+    with pytest.raises(RuntimeError, match="set TF_USE_LEGACY_KERAS=1 in the environment"):
+        train_a_model_of_tf_keras()

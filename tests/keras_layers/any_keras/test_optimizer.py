@@ -71,6 +71,17 @@ def test_of_two_kinds_of_clipping_the_rows_follow_the_rule_of_their_keras(norm):
     assert_twins(*models)
 
 
+def test_a_keras_that_calls_no_hook_to_clip_refuses_a_global_norm_and_takes_clipnorm(monkeypatch):
+    for hook in ("_clip_gradients", "_transform_gradients"):
+        monkeypatch.delattr(versions.OptimizerHooks, hook)
+    ours, _ = twins(lambda: optimizers.SGD(0.5, global_clipnorm=0.75))
+    with pytest.raises(RuntimeError, match="global_clipnorm reach rows; use clipnorm"):
+        step(ours)
+    ours, stock = twins(lambda: optimizers.SGD(0.5, clipnorm=0.75))
+    step(ours), step(stock)
+    assert_twins(ours, stock)
+
+
 @pytest.mark.skipif(hasattr(optimizers, "AdamW"), reason="only legacy optimizers have them")
 def test_gradient_transformers_are_refused_and_the_step_can_do_their_work():
     def halve(pairs):
