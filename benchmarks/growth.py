@@ -119,6 +119,7 @@ def pause(scratch: Path, rows: int, rounds: int) -> Iterator[Figure]:
 
 
 def growth(scratch: Path, toy: bool) -> list[Figure]:
+    """Saves, loads, exports and checks at ten times the size, and `wait=False`."""
     mxrec.init()
     rounds = 1 if toy else 3
     return [*tenfold(scratch, toy, rounds), *pause(scratch, 1000 if toy else 4_000_000, rounds)]

@@ -30,7 +30,7 @@ def require_room(table: InnerTable, layouts: Mapping[str, Layout], advice: str) 
 
 
 def _new_arrays(table: InnerTable, layouts: Mapping[str, Layout]) -> dict[str, np.ndarray]:
-    folder = table.spec.scratch_folder
+    folder = table.scratch_folder
     if folder is None:
         require_room(table, layouts, "there is no memory for a copy of it")
     return {name: zeros(shape, dtype, folder) for name, (dtype, shape) in layouts.items()}
@@ -87,12 +87,13 @@ def unpack(
         with signals.deferred():
             try:
                 restoration.apply(contents)
-            except KeyboardInterrupt:
-                _LOG.warning(
-                    "%sloading %s was interrupted, and the table is left empty. Until it is "
-                    "loaded, cleared or trained, saves refuse it",
-                    *(inner.about, source),
-                )
+            except BaseException:
+                if restoration.began:
+                    _LOG.warning(
+                        "%sloading %s was interrupted, and the table is left empty. Until it is "
+                        "loaded, cleared or trained, saves refuse it",
+                        *(inner.about, source),
+                    )
                 raise
 
     return restore

@@ -49,8 +49,9 @@ EXPORT_ADVICE = (
     "mxrec.keras.export_saved_model(model, export_dir)"
 )
 _TOO_LARGE = (
-    "this kind of file passes through memory whole, and the table does not fit; call save_weights "
-    "with a .weights.h5 file, or use mxrec.keras.callbacks.Checkpoint"
+    "this kind of file passes through memory whole, and the table does not fit. Keras may have "
+    "emptied the file already, so save again: without max_shard_size, call save_weights with a "
+    ".weights.h5 file, or use mxrec.keras.callbacks.Checkpoint"
 )
 
 

@@ -10,6 +10,7 @@ import inspect
 import operator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from mxrec.keras import requirements
@@ -123,7 +124,12 @@ def stored_arrays(store: Any) -> dict[str, Any]:
         return {name: store[name] for name in names}
     # This refuses links to other files, in the releases whose stores do.
     get = getattr(inspect.getmodule(type(store)), "safe_get_h5_dataset", operator.getitem)
-    return {name: get(group, name) for name in names}
+    arrays = {name: get(group, name) for name in names}
+    # What another tool has compressed may fail to be read, and must do so before a table changes.
+    return {
+        name: array if array.chunks is None and array.shape else np.asarray(array[()])
+        for name, array in arrays.items()
+    }
 
 
 _LEGACY_OPTIMIZER = (

@@ -139,6 +139,12 @@ class SparseOptimizer(tf.train.Optimizer):
 
     def numbers(self, steps: Callable[[], tf.Tensor]) -> list[Any]:
         """For the rest of the package: the rule's hyperparameters, for `update_tables`."""
+        values = self._resolved(steps)
+        for (key, allowed), value in zip(self._ranges.items(), values):
+            allowed.check_for_rows(f"{self.get_name()}: {key}", value)
+        return values
+
+    def _resolved(self, steps: Callable[[], tf.Tensor]) -> list[Any]:
         numbers = {"learning_rate": self._check("learning_rate", self._lr), **self._numbers}
         return [
             self._ranges[key].resolve(f"{self.get_name()}: {key}", value, steps)
@@ -187,7 +193,7 @@ class SparseOptimizer(tf.train.Optimizer):
             as_rows(variable.read_value()),
             [as_rows(slot.read_value()) for slot in slots],
             as_rows(gradient),
-            [_as_type(value, dtype) for value in self.numbers(lambda: steps)],
+            [_as_type(value, dtype) for value in self._resolved(lambda: steps)],
             tf.cast(steps + 1, dtype),
         )
         weights = tf.reshape(weights, shape)

@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 from typing import Any, Callable
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends.device.pooling import is_compiled
@@ -30,6 +31,14 @@ class Range:
         elif not (may_be_schedule if compat.is_schedule(value) else _takes_nothing(value)):
             raise checks.refuse(what, "a float, a scalar or a callable of no arguments", value)
         return value
+
+    def check_for_rows(self, what: str, value: Any) -> None:
+        """Rows are trained in float32 without subnormals, where a float may reach an open end."""
+        if isinstance(value, float):
+            rounded = float(np.float32(value)) if abs(value) >= np.finfo(np.float32).tiny else 0.0
+            if (self.open_low and rounded <= self.low) or (self.open_high and rounded >= self.high):
+                wanted = checks.interval(self.low, self.high, self.open_low, self.open_high)
+                raise checks.refuse(what, f"in {wanted} also once it is rounded to float32", value)
 
     def resolve(self, what: str, value: Any, steps: Callable[[], tf.Tensor]) -> tf.Tensor | float:
         """A checked value for this update. `steps()` is the number of earlier updates."""

@@ -52,7 +52,7 @@ class FrozenTable:
     def __init__(self, table: InnerTable, quantize: str | None, make: Make) -> None:
         spec = table.spec
         self.layout = Layout(spec.name, spec.dimension, float(spec.default_value), quantize)
-        self._max_norm, self._folder = spec.max_norm, spec.scratch_folder
+        self._max_norm, self._folder = spec.max_norm, table.scratch_folder
         self.variables = {
             part: make(tf.as_dtype(dtype), [None, *rest], self.layout.variable(part))
             for part, (dtype, *rest) in self._parts().items()
@@ -66,11 +66,12 @@ class FrozenTable:
     def values(self, source: Source, count: int, saved_as: str) -> Arrays:
         """`saved_as` is the base name of the save that has just these `count` rows, or empty."""
         row_bytes = _INDEX_BYTES + (0 if self._folder else 8 * self.layout.line_words)
-        native.require_memory(
-            count * row_bytes,
-            f"{checks.about(self.layout.name)}an export holds its {count:,} rows in memory; "
-            "quantize them, or export on a larger host",
-        )
+        if self._folder:
+            advice = f"an export holds an index of its {count:,} rows in memory; "
+        else:
+            advice = f"an export holds its {count:,} rows in memory; quantize them, or "
+        about = checks.about(self.layout.name)
+        native.require_memory(count * row_bytes, f"{about}{advice}export on a larger host")
         return self._arranged(source, saved_as)
 
     def _arranged(self, source: Source, saved_as: str) -> Arrays:

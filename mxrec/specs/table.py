@@ -146,11 +146,6 @@ class TableSpec:
         """The most rows over all ranks and tiers."""
         return self.device_vocabulary_size + self.host_vocabulary_size + self.ssd_vocabulary_size
 
-    @property
-    def scratch_folder(self) -> str | None:
-        """Where a copy of the rows must lie, if they may not fit in memory."""
-        return self.ssd_data_path if self.ssd_vocabulary_size else None
-
     def shard(self, rank: int, ranks: int, first_values: FirstValues, seed: int = 0) -> ShardSpec:
         shard, shards = (rank, ranks) if self.distribution_strategy == "MP" else (0, 1)
         # Sums are rounded, not each size, so that a shard holds as many rows as a flat table's.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
+import os
 from typing import Any, Iterator, Mapping
 
 import tensorflow.compat.v1 as tf
@@ -30,6 +31,12 @@ class InnerTable:
     graph: tf.Graph | None  # None for an eager table.
     rule: Rule | None = None  # Set by the first optimizer that trains it.
     trains_in_sets: bool = False  # Whether one training lookup has read it and other tables.
+    # With a disk tier, its folder. A copy of the rows must lie there, as memory may not hold one.
+    scratch_folder: str | None = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        folder = self.spec.ssd_data_path if self.spec.ssd_vocabulary_size else None
+        self.scratch_folder = None if folder is None else os.path.abspath(folder)
 
     @property
     def about(self) -> str:

@@ -21,14 +21,18 @@ BATCHES = np.random.RandomState(0).randint(9, size=(6, 20))
 
 
 class Compiled(Job):
+    traced_before = False
+
     def build(self):
-        @tf.function(jit_compile=True, autograph=False)
+        @tf.function(autograph=False)
         def step():
             rows = mxrec.embedding_lookup(self.table, self.plan)
             apply_to(self.optimizer, rows * self.given)
             return rows
 
-        rows = step()
+        if self.traced_before:
+            step()
+        rows = tf.function(lambda: step(), jit_compile=True, autograph=False)()
         return rows, rows.op
 
 
@@ -41,6 +45,12 @@ def test_xla_compiles_the_whole_step_with_the_right_numbers(device_sess):
     expected = expecting(64, **options)
     job.follow(expected, range(6), padding_id=0)
     job.assert_holds(expected)
+
+
+@pytest.mark.skipif(TENSORFLOW < (2, 6), reason="jit_compile came with TensorFlow 2")
+def test_xla_compiles_a_step_that_was_traced_without_it(device_sess, monkeypatch):
+    monkeypatch.setattr(Compiled, "traced_before", True)
+    Compiled(device_sess, BATCHES, 64).follow(expecting(64), range(2))
 
 
 @pytest.mark.skipif(TENSORFLOW < (2, 6), reason="jit_compile came with TensorFlow 2")

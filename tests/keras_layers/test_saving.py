@@ -294,6 +294,16 @@ def test_a_file_that_does_not_suit_the_table_is_refused_and_leaves_it(tmp_path):
     model(OTHER_IDS, training=True)
     with pytest.raises(ValueError, match="dimension is 2"):
         model.load_weights(path)
+    model.save_weights(path)
+    with h5py.File(path, "a") as file:  # As h5repack would leave it.
+        group = file["layers/embedding/rows/vars"]
+        values = group.pop("rows.values")[:]
+        packed = group.create_dataset("rows.values", data=values, compression="gzip")
+        offset = packed.id.get_chunk_info(0).byte_offset
+    with path.open("r+b") as file:
+        file.seek(offset), file.write(bytes(8))
+    with pytest.raises(ValueError, match="filter returned failure"):
+        model.load_weights(path)
     with h5py.File(path, "a") as file:
         del file["layers/embedding/rows"]
     with pytest.raises(ValueError, match="has no table"):

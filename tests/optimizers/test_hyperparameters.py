@@ -39,6 +39,14 @@ def test_a_bad_number_is_named(kind, argument, values):
             pytest.fail(f"{argument}={value!r} was accepted")
 
 
+@pytest.mark.parametrize("argument, value", [("beta2", 1 - 1e-9), ("epsilon", 1e-40)])
+def test_a_number_that_float32_puts_out_of_range_trains_no_rows(sess, argument, value):
+    optimizer = mxrec.AdamOptimizer(**{argument: value})
+    optimizer.minimize(tf.Variable(1.0, dtype=tf.float64) ** 2)
+    with pytest.raises(ValueError, match=f"{argument} must be .* rounded to float32"):
+        Driver(sess, optimizer=optimizer).step([7], [1, 1])
+
+
 def test_a_bad_name_is_refused():
     for name in ("", None, 7):
         with pytest.raises(ValueError, match="name"):

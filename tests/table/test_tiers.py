@@ -274,13 +274,17 @@ def test_bad_arguments_are_refused(native, graph, arguments, message):
 def test_an_export_is_arranged_on_the_disk(native, tmp_path, monkeypatch, options):
     monkeypatch.setattr(layouts, "_WINDOW_BYTES", 700)
     monkeypatch.setattr(layouts, "_BLOCK_BYTES", 2000)
-    with sgd_table(**on_disk(tmp_path / "scratch")) as driver, driver.sess.graph.as_default():
+    monkeypatch.chdir(tmp_path)
+    with sgd_table(**on_disk("scratch")) as driver, driver.sess.graph.as_default():
         fill(driver, np.arange(SIZE))
+        monkeypatch.chdir("scratch")
         ids = tf.placeholder(tf.int64, [None])
         signature = {"ids": ids}, {"rows": mxrec.embedding_lookup(driver.table, ids)}
+        with memory_of_at_most(0), run_fails(tf.errors.ResourceExhaustedError, "on a larger host"):
+            mxrec.export_saved_model(driver.sess, tmp_path / "export", *signature, **options)
         with memory_of_at_most(24 * SIZE):
             mxrec.export_saved_model(driver.sess, tmp_path / "export", *signature, **options)
-        assert len(scratch_files(tmp_path / "scratch")) == 1
+        assert len(scratch_files(tmp_path / "scratch")) == 1 and not os.listdir()
         with files_of_at_most(1000), pytest.raises(OSError, match="scratch copy.*/scratch"):
             arrays.zeros((SIZE, 4), np.float32, str(tmp_path / "scratch"))
     rows = by_session(tmp_path / "export", {"ids": np.arange(SIZE + 1)})["rows"]

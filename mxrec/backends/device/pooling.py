@@ -74,7 +74,8 @@ def sum_by_place(values: tf.Tensor, places: tf.Tensor, count: Any, on_cpu: bool)
 
 def take(rows: tf.Tensor, places: tf.Tensor, on_cpu: bool = False) -> tf.Tensor:
     """`rows[places]`, whose gradient is dense. All places must be in range."""
-    gradient = "MxrecTakeOnCpu" if on_cpu and not is_compiled() else "MxrecTake"
+    # XLA lacks the sparse product, and may yet be given a function that was traced without it.
+    gradient = "MxrecTakeOnCpu" if on_cpu and compat.in_plain_graph() else "MxrecTake"
     with tf.get_default_graph().gradient_override_map({"GatherV2": gradient}):
         return tf.raw_ops.GatherV2(params=rows, indices=places, axis=0)
 
