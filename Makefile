@@ -23,13 +23,16 @@ PINS_2.16.2 := 'keras<3.16'
 # From Python 3.10 on, this is how the manual has owners of tensorflow-cpu install mxrec.
 INSTALL_2.16.2 := --no-deps
 PINS_2.16.2 += toml tqdm pytest hypothesis
-# The newest TensorFlow runs the whole suite. These tests of the index are slow on a device in 1.15.
-SELECTION_1.15.0 := -k 'not (device and (test_admission or test_eviction or test_full.py or \
-	test_suspect_times or test_growing or test_concurrency))'
+# The newest TensorFlow runs the whole suite. These tests are slow in 1.15, and not of its ways.
+SELECTION_1.15.0 := -k 'not (test_a_long_job or at_every_write or device and (test_admission or \
+	test_eviction or test_full.py or test_suspect_times or test_growing or test_concurrency or \
+	test_left_behind or test_hyperparameters or test_importing_tfra or test_deltas))'
 # These two run what differs in them.
 SELECTION_2.6.5 := $(addprefix tests/,advice checkpoint device distributed estimator examples \
-	keras_layers lookup optimizers serving test_doc*.py \
-	table/test_first_values.py table/test_left_behind.py table/test_sessions.py)
+	keras_layers serving test_doc*.py optimizers/test_apply.py optimizers/test_hyperparameters.py \
+	lookup/test_ahead.py lookup/test_contexts.py lookup/test_many.py lookup/test_plain.py \
+	table/test_first_values.py table/test_left_behind.py table/test_sessions.py) \
+	--deselect=tests/device/test_example.py --deselect=tests/checkpoint/test_resume.py
 # Ascend has no adapter for this one, and the newest covers the device back end on TensorFlow 2.
 SELECTION_2.16.2 := -k 'not device' $(addprefix tests/,distributed keras_layers runtime test_c_api.py \
 	lookup/test_plain.py lookup/test_many.py serving/test_live.py table/test_arguments.py test_docs.py)
@@ -45,7 +48,7 @@ in = PATH="$(CURDIR)/$(1)/bin:$$PATH"
 TENSORFLOWS := python -m pip list --format=freeze | grep -iE '^(tensorflow|keras|numpy|protobuf)'
 
 .PHONY: demo demo-live test test-matrix environments test-services test-core test-open-mpi test-cluster
-.PHONY: test-package lint bench soak clean
+.PHONY: test-slow test-package lint bench soak clean
 .SECONDARY:
 
 demo: .venv/built
@@ -55,9 +58,13 @@ demo-live: .venv/built
 	$(call in,.venv) python examples/movielens_live.py
 
 test: .venv/testable
-	$(call in,.venv) python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(call in,.venv) python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile \
+		-m 'not (services or slow)'
 
-test-matrix: test $(OLD_TENSORFLOWS:%=test-on-%)
+test-slow: .venv/testable
+	$(call in,.venv) python -m pytest -q -m slow
+
+test-matrix: test test-slow $(OLD_TENSORFLOWS:%=test-on-%)
 
 environments: .venv/services $(OLD_TENSORFLOWS:%=.venv-%/built)
 

@@ -198,5 +198,6 @@ def test_on_one_rank(case, tmp_path):
 
 
 @newest_only
+@pytest.mark.slow
 def test_on_two_ranks(tmp_path):
     launch(2, run_all, draw(1)[:8], tmp_path).results()

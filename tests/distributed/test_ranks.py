@@ -79,11 +79,13 @@ def test_on_two_ranks(case):
 
 @newest_only
 @cases_on(3)
+@pytest.mark.slow
 def test_on_three_ranks(case):
     assert_passes(case, 3, CASES[3])
 
 
 @newest_only
 @cases_on(4)
+@pytest.mark.slow
 def test_on_four_ranks(case):
     assert_passes(case, 4, CASES[4])

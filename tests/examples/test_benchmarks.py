@@ -35,6 +35,7 @@ def test_the_workload_of_object_storage_runs_at_toy_size(tmp_path):
     toy_results(["object-storage"], tmp_path)
 
 
+@pytest.mark.slow
 def test_every_workload_runs_at_toy_size_and_fills_the_page(tmp_path):
     elsewhere = "object-storage", "distant-ranks"  # The cluster's tests run the second.
     results = toy_results([name for name in WORKLOADS if name not in elsewhere], tmp_path)

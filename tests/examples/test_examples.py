@@ -94,6 +94,7 @@ def test_auc_is_the_chance_that_a_click_outranks_another_example():
 
 
 @newest_only
+@pytest.mark.slow
 def test_two_ranks_give_what_one_gives(click_log, tmp_path):
     folder = tmp_path / "movielens"
     config = changed_config("movielens", folder, epochs=2, batch_size=8192, checkpoint=str(folder))

@@ -163,6 +163,7 @@ def test_the_shards_of_two_ranks_are_merged_and_followed(tmp_path):
 
 
 @newest_only
+@pytest.mark.slow
 def test_a_table_of_over_two_gigabytes_is_served(native_sess, tmp_path):
     size, batch = 2**20 + 2**14, 2**14
     table = mxrec.get_embedding_table(
