@@ -65,10 +65,11 @@ class FrozenTable:
 
     def values(self, source: Source, count: int, saved_as: str) -> Arrays:
         """`saved_as` is the base name of the save that has just these `count` rows, or empty."""
-        row_bytes = _INDEX_BYTES + (0 if self._folder else 8 * self.layout.line_words)
         if self._folder:
+            row_bytes = _INDEX_BYTES
             advice = f"an export holds an index of its {count:,} rows in memory; "
         else:
+            row_bytes = _INDEX_BYTES + 8 * self.layout.line_words
             advice = f"an export holds its {count:,} rows in memory; quantize them, or "
         about = checks.about(self.layout.name)
         native.require_memory(count * row_bytes, f"{about}{advice}export on a larger host")

@@ -113,10 +113,8 @@ class Layout:
 
     def plain(self, source: Source, folder: str | None = None) -> Arrays:
         """The variables of a plain export, by part. With a `folder`, rows are in files there."""
-        built = self._directory(source)
-        directory, size = arrays.zeros(built.shape, np.int64), int(built[2])
-        directory[:] = built
-        del built
+        directory = self._directory(source)
+        size = int(directory[2])
         known = arrays.zeros((size + 1,), np.int64, folder)
         columns = {c.name: arrays.zeros((size + 2, c.width), c.dtype, folder) for c in self.columns}
         self._place(directory, known, list(columns.values()), source, folder is not None)
