@@ -155,26 +155,22 @@ class IdMap {
     return kAbsent;
   }
 
-  // Calls visit(i, slot) for each id in order. It may insert, but not erase.
+  // Writes each id's slot, or kAbsent.
+  void FindAll(Span<const int64_t> ids, int32_t* slots) const {
+    for (int64_t begin = 0; begin < ids.size; begin += kBlock) {
+      FindBlock(ids.data + begin, std::min(kBlock, ids.size - begin), slots + begin);
+    }
+  }
+
+  // Calls visit(i, slot) for each id in order, while its record is in the cache. If that inserts
+  // an id which comes again, it may still be given kAbsent.
   template <class Visit>
   void FindEach(Span<const int64_t> ids, const Visit& visit) const {
-    constexpr int64_t kRing = 4 * kAhead - 1;
-    uint64_t hashes[kRing + 1];
-    int32_t guesses[kRing + 1];
-    const auto in_batch = [size = uint64_t(ids.size)](uint64_t i) { return i < size; };
-    for (int64_t i = -3 * kAhead; i < ids.size; ++i) {
-      if (const int64_t far = i + 3 * kAhead; in_batch(far)) {
-        __builtin_prefetch(&buckets_[Home(hashes[far & kRing] = Mix(ids[far]))]);
-      }
-      if (const int64_t middle = i + 2 * kAhead; in_batch(middle)) {
-        guesses[middle & kRing] = Guess(Home(hashes[middle & kRing]), hashes[middle & kRing]);
-      }
-      if (const int64_t near = i + kAhead; in_batch(near) && guesses[near & kRing] == kFurther) {
-        guesses[near & kRing] = Guess(Next(Home(hashes[near & kRing])), hashes[near & kRing]);
-      }
-      if (i < 0) continue;
-      const int32_t guess = guesses[i & kRing];
-      visit(i, guess >= 0 && records_[guess].id == ids[i] ? guess : Find(ids[i]));
+    int32_t slots[kBlock];
+    for (int64_t begin = 0; begin < ids.size; begin += kBlock) {
+      const int64_t size = std::min(kBlock, ids.size - begin);
+      FindBlock(ids.data + begin, size, slots);
+      for (int64_t i = 0; i < size; ++i) visit(begin + i, slots[i]);
     }
   }
 
@@ -337,7 +333,7 @@ class IdMap {
   static constexpr int64_t kAhead = 16;
   static constexpr int64_t kLookupsPerChange = 8;  // What an insert or an erasure costs.
   static constexpr Window kEverywhere = {0, INT64_MAX};
-  static constexpr int32_t kFurther = -2;
+  static constexpr int64_t kBlock = 256;  // The ids that are found together.
   static constexpr int kWays = 12;
   static constexpr uint32_t kAllWays = (1 << kWays) - 1;
 
@@ -410,18 +406,43 @@ class IdMap {
     }
   }
 
-  // The slot of a bucket's first matching tag, or else kFurther or kAbsent. Prefetches the record
-  // or bucket that a probe would read next.
-  int32_t Guess(int64_t at, uint64_t hash) const {
-    const Bucket& bucket = buckets_[at];
-    if (const uint32_t match = bucket.Match(Tag(hash)); match != 0) {
-      const int32_t slot = bucket.slots[__builtin_ctz(match)];
-      Prefetch(&records_[slot]);
-      return slot;
+  // Each pass prefetches what the next one reads, and none has a branch that depends on an id. Most
+  // ids are settled by the first matching tag of their home, or by there being none.
+  void FindBlock(const int64_t* ids, int64_t size, int32_t* slots) const {
+    const Bucket* homes[kBlock];
+    uint8_t tags[kBlock], unsettled[kBlock];
+    const Bucket* const buckets = buckets_.data();
+    const Record* const records = records_.data();
+    const int64_t bucket_count = bucket_count_;
+    for (int64_t i = 0; i < size; ++i) {
+      const uint64_t hash = Mix(ids[i]);
+      __builtin_prefetch(homes[i] = buckets + Scale(hash, bucket_count));
+      tags[i] = Tag(hash);
     }
-    if (bucket.overflow == 0) return kAbsent;
-    __builtin_prefetch(&buckets_[Next(at)]);
-    return kFurther;
+    for (int64_t i = 0; i < size; ++i) {
+      const uint32_t match = homes[i]->Match(tags[i]);
+      const int32_t absent = -(match == 0);
+      const int32_t slot = homes[i]->slots[__builtin_ctz(match | 1 << (kWays - 1))] & ~absent;
+      __builtin_prefetch(records + slot);
+      slots[i] = slot | absent;
+    }
+    int64_t left = 0;
+    for (int64_t i = 0; i < size; ++i) {
+      const int32_t absent = slots[i] >> 31;
+      const uint64_t other = records[slots[i] & ~absent].id ^ ids[i];
+      unsettled[left] = static_cast<uint8_t>(i);
+      left += ((other & ~int64_t{absent}) | (homes[i]->overflow & absent)) != 0;
+    }
+    for (int64_t k = 0; k < left; ++k) {
+      const Bucket* const home = homes[unsettled[k]];
+      const uint32_t match = home->Match(tags[unsettled[k]]), second = match & (match - 1);
+      if (second != 0) {
+        __builtin_prefetch(records + home->slots[__builtin_ctz(second)]);
+      } else {
+        __builtin_prefetch(buckets + Next(home - buckets));
+      }
+    }
+    for (int64_t k = 0; k < left; ++k) slots[unsettled[k]] = Find(ids[unsettled[k]]);
   }
 
   int64_t free_count() const { return slot_end_ - size_; }

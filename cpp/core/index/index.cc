@@ -51,8 +51,7 @@ void Index::RequireRoom(int64_t new_ids) const {
 }
 
 void Index::Find(const Batch& batch, int64_t begin, int64_t end, int32_t* slots) const {
-  rows_.FindEach({batch.ids.data + begin, end - begin},
-                 [slots](int64_t i, int32_t slot) { slots[i] = slot; });
+  rows_.FindAll({batch.ids.data + begin, end - begin}, slots);
   if (!batch.HasPadding()) return;
   for (int64_t i = begin; i < end; ++i) {
     if (batch.IsPadding(i)) slots[i - begin] = kPadding;
@@ -114,6 +113,7 @@ Turnover Index::Claim(Span<const int64_t> ids, int32_t* slots) {
   fresh.ids.reserve(std::min(ids.size, rows_.room()));
   fresh.slots.reserve(fresh.ids.capacity());
   rows_.FindEach(ids, [&](int64_t i, int32_t slot) {
+    if (slot == kAbsent) slot = rows_.Find(ids[i]);
     if (slot == kAbsent) {
       slot = rows_.Insert(ids[i]);
       rows_[slot].time = time;
