@@ -29,15 +29,28 @@ inline uint32_t MatchBytes(const uint8_t* bytes, uint8_t byte) {
 #endif
 }
 
-// Starts to load a line that will soon be read. It is asked into the second-level cache, which can
-// have more misses under way than the first.
-inline void Prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+// Most processors can have more misses under way in the second-level cache than in the first. AMD's
+// have enough in the first.
+#ifdef __x86_64__
+inline const bool kPrefetchesNearest = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#else
+inline constexpr bool kPrefetchesNearest = false;
+#endif
 
-// The same for an element that will soon be written. It may lie past the array's end.
+// Starts to load a line that will soon be read. Unless it is inlined early, GCC finds that it has
+// no effect and drops the call.
+inline __attribute__((always_inline)) void Prefetch(const void* address) {
+  if (kPrefetchesNearest) {
+    __builtin_prefetch(address, 0, 3);
+  } else {
+    __builtin_prefetch(address, 0, 2);
+  }
+}
+
+// The same for an element of a short-lived array. It may lie past the array's end.
 template <class T>
-void PrefetchToWrite(const T* array, int64_t at) {
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(array) + at * sizeof(T)),
-                     1);
+void PrefetchElement(const T* array, int64_t at) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(array) + at * sizeof(T)));
 }
 
 // Treats denormal floats as zero in its scope. They are slow, and a result must not depend on

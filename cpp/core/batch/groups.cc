@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t kIdsPerPart = 2048;
 constexpr int64_t kMostParts = 1024;
-constexpr int64_t kWritesAhead = 16;
+constexpr int64_t kElementsAhead = 16;
 
 }  // namespace
 
@@ -29,7 +29,9 @@ void Batch::Check() const {
 }
 
 int64_t Grouping::Parts(int64_t ids, int64_t owners) {
-  return std::max<int64_t>(std::min(ids / kIdsPerPart, kMostParts) / owners, 1) * owners;
+  // A batch that is worth a second thread has a few parts, however small.
+  const int64_t parts = std::max(ids / kIdsPerPart, std::min<int64_t>(2 * ids / kIdsPerPart, 4));
+  return std::max<int64_t>(std::min(parts, kMostParts) / owners, 1) * owners;
 }
 
 Grouping Grouping::In(int32_t* memory, int64_t ids, int64_t parts) {
@@ -51,8 +53,8 @@ Groups::Groups(const Batch& batch, const Grouping& grouping, int64_t owners)
   const auto put = [ids = batch_.ids.data, sorted = ids_.data(), sources = grouping_.sources](
                        int64_t i, int32_t place) {
     // There are more parts than the hardware can follow streams.
-    PrefetchToWrite(sorted, place + kWritesAhead);
-    PrefetchToWrite(sources, place + kWritesAhead);
+    PrefetchElement(sorted, place + kElementsAhead);
+    PrefetchElement(sources, place + kElementsAhead);
     sorted[place] = ids[i];
     sources[place] = static_cast<int32_t>(i);
   };
@@ -141,7 +143,12 @@ void Groups::Spread(int64_t part, const int32_t* group_values) {
 }
 
 void Groups::Unsort(int64_t begin, int64_t end, int32_t* values) const {
-  for (int64_t i = begin; i < end; ++i) values[i - begin] = spread_[places_[i]];
+  const int32_t* const spread = spread_.data();
+  const int32_t* const places = places_.data();
+  for (int64_t i = begin; i < end; ++i) {
+    PrefetchElement(spread, places[i] + kElementsAhead);
+    values[i - begin] = spread[places[i]];
+  }
 }
 
 }  // namespace mxrec

@@ -31,8 +31,8 @@
 // A map may begin with memory for only some of its slots, its reach, and grow. Slots do not depend
 // on the buckets, and a map is sampled only when it is full, so that changes no result.
 //
-// Why it is fast. Both lines of a probe are likely cache misses, so ids are found in batches, in a
-// pipeline that prefetches the bucket, then the record, well before either is read.
+// Why it is fast. Both lines of a probe are likely cache misses, so ids are found in blocks: all
+// of a block's buckets are prefetched, then all of its records, well before either is read.
 //
 // Many threads insert and erase at once, without locks. The caller sorts the ids into stripes,
 // which are runs of buckets, and one task owns each. The few ids whose probes leave their stripe
@@ -416,14 +416,14 @@ class IdMap {
     const int64_t bucket_count = bucket_count_;
     for (int64_t i = 0; i < size; ++i) {
       const uint64_t hash = Mix(ids[i]);
-      __builtin_prefetch(homes[i] = buckets + Scale(hash, bucket_count));
+      Prefetch(homes[i] = buckets + Scale(hash, bucket_count));
       tags[i] = Tag(hash);
     }
     for (int64_t i = 0; i < size; ++i) {
       const uint32_t match = homes[i]->Match(tags[i]);
       const int32_t absent = -(match == 0);
       const int32_t slot = homes[i]->slots[__builtin_ctz(match | 1 << (kWays - 1))] & ~absent;
-      __builtin_prefetch(records + slot);
+      Prefetch(records + slot);
       slots[i] = slot | absent;
     }
     int64_t left = 0;
@@ -437,9 +437,9 @@ class IdMap {
       const Bucket* const home = homes[unsettled[k]];
       const uint32_t match = home->Match(tags[unsettled[k]]), second = match & (match - 1);
       if (second != 0) {
-        __builtin_prefetch(records + home->slots[__builtin_ctz(second)]);
+        Prefetch(records + home->slots[__builtin_ctz(second)]);
       } else {
-        __builtin_prefetch(buckets + Next(home - buckets));
+        Prefetch(buckets + Next(home - buckets));
       }
     }
     for (int64_t k = 0; k < left; ++k) slots[unsettled[k]] = Find(ids[unsettled[k]]);

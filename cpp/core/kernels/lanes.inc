@@ -83,7 +83,7 @@ inline __attribute__((always_inline)) void PrefetchRow(const float* row, int64_t
 }
 
 // How many rows of this width to prefetch ahead, to keep about as many cache lines in flight.
-int64_t RowsAhead(int64_t size) { return std::max<int64_t>(160 * kLineFloats / (size + 16), 2); }
+int64_t RowsAhead(int64_t size) { return std::max<int64_t>(320 * kLineFloats / (size + 16), 2); }
 
 // Column j adds to partial sum j mod 16 at every level, so that they all round alike.
 float Dot(const float* a, const float* b, int64_t dim) {

@@ -142,17 +142,16 @@ __attribute__((noinline, cold)) int64_t Undo(const RowUpdate& update, Span<const
 
 // Rows change in place. Their old values wait in the first-level cache until a run of them has
 // proved finite, which takes one branch for the run.
-template <class Rule>
-__attribute__((flatten)) int64_t Update(const RowUpdate& update) {
+template <class Rule, class Width>
+__attribute__((flatten, noinline)) int64_t UpdateRows(const RowUpdate& update, Width dim) {
   const Rule rule(update.hyper, update.step);
   const Span<const int32_t> slots = update.slots;
-  int64_t dim = update.dim;  // Not const, on which GCC 7 crashes in the generic lambdas below.
   const int64_t width = Rule::kVectors * dim + Rule::kScalars;
   const int64_t ahead = RowsAhead(dim + width);
   float* const rows = static_cast<float*>(update.rows);
   float* const states = static_cast<float*>(update.state);
   const float* const gradients = update.gradients;
-  const auto prefetch = [&](int64_t i) {
+  const auto prefetch = [&](int64_t i) __attribute__((always_inline)) {
     if (i >= slots.size || slots[i] < 0) return;
     PrefetchRow(rows + slots[i] * dim, dim);
     PrefetchRow(states + slots[i] * width, width);
@@ -188,6 +187,13 @@ __attribute__((flatten)) int64_t Update(const RowUpdate& update) {
     }
     if (!check.Holds()) undone += Undo(update, {slots.data + begin, end - begin}, width, before);
   }
+  return undone;
+}
+
+template <class Rule>
+int64_t Update(const RowUpdate& update) {
+  int64_t undone = 0;
+  WithWidth(update.dim, [&](auto dim) { undone = UpdateRows<Rule>(update, dim); });
   return undone;
 }
 
