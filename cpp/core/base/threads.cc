@@ -19,11 +19,12 @@
 namespace mxrec {
 namespace {
 
-// A worker stays awake this long, which bridges the gaps between the phases and ops of a step.
-constexpr int64_t kAwakeNanoseconds = 200'000;
+// A worker stays awake this long, and yields its core meanwhile. That bridges the gaps between the
+// ops of a step and between steps, which matters most where a hypervisor must wake an idle core.
+constexpr int64_t kAwakeNanoseconds = 1'000'000;
 
 std::atomic<int> thread_limit{1};
-thread_local int kernel_depth = 0;
+thread_local int kernel_depth = 0, task_depth = 0;
 
 std::atomic<int> profile_cores{0};
 std::atomic<int64_t> kernel_nanoseconds{0}, region_nanoseconds{0};
@@ -62,6 +63,7 @@ struct Job {
 
   void Work() {
     const FlushDenormals flush;
+    ++task_depth;
     for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
       try {
         run(body, task);
@@ -69,6 +71,7 @@ struct Job {
         if (!failed.exchange(true)) error = std::current_exception();
       }
     }
+    --task_depth;
   }
 };
 
@@ -210,6 +213,8 @@ void SetThreads(int threads) { thread_limit = std::max(threads, 1); }
 
 int Threads() { return thread_limit; }
 
+int Cores() { return std::max<int>(thread_limit, profile_cores); }
+
 KernelScope::KernelScope() : start_(0) {
   if (kernel_depth++ > 0) return;
   ++Workers::Get().kernels;
@@ -234,9 +239,9 @@ Profile ProfileTotals() {
           least_nanoseconds * 1e-9};
 }
 
-void RunTasks(int64_t tasks, bool parallel, void (*run)(const void*, int64_t), const void* body) {
+void RunTasks(int64_t tasks, int64_t ids, void (*run)(const void*, int64_t), const void* body) {
   Job job{tasks, run, body};
-  parallel &= tasks > 1;
+  const bool parallel = tasks > 1 && ids >= (task_depth > 0 ? kParallelIds : kLeastParallelIds);
   const int cores = profile_cores;
   if (parallel && cores > 0 && !in_timed_task) return RunTimed(job, cores);
   Run(job, parallel);

@@ -9,12 +9,15 @@
 
 namespace mxrec {
 
-// Work on fewer ids than this is not worth waking a thread for.
-inline constexpr int64_t kParallelIds = 8192;
+// Work on fewer ids than the first is not worth waking a thread for. Within a task, whose siblings
+// keep threads busy, that takes the second.
+inline constexpr int64_t kLeastParallelIds = 2048, kParallelIds = 8192;
 
 // The most threads that run one kernel, its caller included.
 void SetThreads(int threads);
 int Threads();
+// The cores for which to cut work into tasks: those threads, or those of a profile.
+int Cores();
 
 // Marks the calling thread as being in a kernel. While as many kernels run as there are threads,
 // each stays on the thread that TensorFlow gave it.
@@ -52,14 +55,14 @@ struct Profile {
 void ProfileFor(int cores);
 Profile ProfileTotals();
 
-void RunTasks(int64_t tasks, bool parallel, void (*run)(const void*, int64_t), const void* body);
+void RunTasks(int64_t tasks, int64_t ids, void (*run)(const void*, int64_t), const void* body);
 
 // Calls body(task) for each task in [0, tasks), in any order, on several threads if `ids` is large
 // enough, and rethrows the first exception. Denormals are zero inside, as on TensorFlow's threads.
 template <class Body>
 void ParallelFor(int64_t tasks, int64_t ids, const Body& body) {
   const auto run = [](const void* body, int64_t task) { (*static_cast<const Body*>(body))(task); };
-  RunTasks(tasks, ids >= kParallelIds, run, &body);
+  RunTasks(tasks, ids, run, &body);
 }
 
 // Calls body(begin, end) on ranges of [0, size), each at most `length` long.

@@ -16,8 +16,11 @@ namespace mxrec {
 template <class Choose, class Put>
 void SortIntoParts(int64_t size, int64_t parts, const Choose& choose, int32_t* starts,
                    int32_t* places, const Put& put) {
-  constexpr int64_t kIdsPerChunk = 4096, kMostChunks = 128;
-  const int64_t chunk = std::max(kIdsPerChunk, size / kMostChunks + 1);
+  // Neighbouring chunks write to the same cache lines, so they are as few as will keep threads
+  // busy.
+  constexpr int64_t kLeastChunk = 4096, kMostChunks = 128;
+  const int64_t chunk =
+      std::max(kLeastChunk, size / std::min<int64_t>(4 * Cores(), kMostChunks) + 1);
   const int64_t chunks = (size + chunk - 1) / chunk;
   const int64_t stride = (parts + 16) / 16 * 16;  // No two chunks count in one cache line.
   const Buffer<int32_t> cursors(chunks * stride);
