@@ -181,7 +181,7 @@ class Step:
                     own = [(context, gradient * own_values[0]) for context, gradient in own]
                 tables[own_shard(proxy.table) if is_summed else proxy.table] = own
             numbers = functools.partial(trainer.numbers, own_values)
-            update_tables(trainer.rule(own_values), numbers, tables)
+            update_tables(trainer.rule(own_values), numbers, tables, together=True)
         return scale
 
     def _clip(self, sums: Sums, dense_squares: Any) -> tuple[Sums, Any]:

@@ -60,14 +60,16 @@ def update_tables(
     rule: Rule,
     numbers: Callable[[Callable[[], tf.Tensor]], Sequence[Any]],
     gradients: Mapping[InnerTable, Sequence[tuple[LookupContext, tf.Tensor]]],
+    together: bool = False,
 ) -> list[tf.Operation | None]:
     """One step of each table. Those that have been looked up with others take it together.
 
     Args:
       numbers: gives the rule's hyperparameters, from a function that counts a table's updates.
+      together: whether the others do too. That suits a `tf.function`, which runs updates in turn.
     """
     updates = []
-    for tables in _sets(gradients, lambda table: table.trains_in_sets or table):
+    for tables in _sets(gradients, lambda table: together or table.trains_in_sets or table):
         with tables[0].scope("update"), contextlib.ExitStack() as stack:
             applied = rule
             if branching.must_leave():
