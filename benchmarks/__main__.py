@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
         needed["the last release"] = peers.release(options.peers)
         beside_release = {"release", "whole-model"}
         wanted = {
-            "tfra": set(options.only) - beside_release,
+            "tfra": set(options.only) - {"release"},
             "fbgemm": set(options.only) & {"adagrad"},
             "the last release": set(options.only) & beside_release,
         }

@@ -89,7 +89,7 @@ def tenfold(scratch: Path, toy: bool, rounds: int) -> Iterator[Figure]:
             shutil.rmtree(scratch / "run")
         for name in found[0]:
             ratios = [large[name] / small[name] for small, large in zip(found[1::2], found[2::2])]
-            yield Figure(f"{10 * size:,} {case}, over {size:,}", name, ratios, "×", at_most=13)
+            yield Figure(f"{10 * size:,} {case}, over {size:,}", name, ratios, "×", at_most=12)
 
 
 def pause(scratch: Path, rows: int, rounds: int) -> Iterator[Figure]:

@@ -14,6 +14,7 @@ RELEASE_VARIABLE = "MXREC_BENCHMARK_RELEASE"  # Tells a worker the folder to imp
 NAMES = ("tfra", "fbgemm")
 # Unbound OpenMP threads can wake on one core and spin against each other.
 VARIABLES = {"fbgemm": {"OMP_NUM_THREADS": str(machine.cores()), "OMP_PROC_BIND": "true"}}
+VARIABLES["tfra"] = {"TF_USE_LEGACY_KERAS": "1"}
 _ROOT = Path(__file__).resolve().parent.parent
 DEFAULT_FOLDER = _ROOT / ".venv-peers"
 

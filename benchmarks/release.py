@@ -10,18 +10,21 @@ from benchmarks.track import Track
 LAST = "the last release"
 
 
-def _beside_the_release(track: Track, title: str, case: Case, steps: int = 10) -> None:
+def _beside_the_release(
+    track: Track, title: str, case: Case, target: float | None, steps: int = 10
+) -> None:
     track.race(title, {"mxrec": case, LAST: case.but(released=True)}, steps, precise=True)
-    track.speed("mxrec", LAST)
+    track.speed("mxrec", LAST, target)
 
 
 def release(track: Track) -> None:
     """The reference step, its lookup alone and a small step, beside the last release's."""
     for dim in track.dims:
         case = track.reference.but(dim=dim)
-        _beside_the_release(track, f"dim {dim}", case)
-        _beside_the_release(track, f"dim {dim}, read-only", case.but(rule=None))
-    _beside_the_release(track, "dim 16, 256 ids", track.reference.but(batch=256, width=1), 200)
+        _beside_the_release(track, f"dim {dim}", case, 1.4 if dim == 16 else 1.25)
+        _beside_the_release(track, f"dim {dim}, read-only", case.but(rule=None), 1.3)
+    small = track.reference.but(batch=256, width=1)
+    _beside_the_release(track, "dim 16, 256 ids", small, None, 200)
 
 
 def whole_model(track: Track) -> None:
@@ -36,6 +39,7 @@ def whole_model(track: Track) -> None:
             "collection": layers.but(whole_model="collection"),
             "free rows": layers.but(library="stock", whole_model="free"),
             "stock embeddings": layers.but(library="stock"),
+            "TFRA": layers.but(library="tfra"),
             LAST: layers.but(released=True),
         }
         track.race(f"batch {batch}", cases, 30, precise=True)
@@ -47,4 +51,5 @@ def whole_model(track: Track) -> None:
         track.cost("layers", "free rows", 1.2)
         track.cost("collection", "free rows", 1.15)
         track.speed("layers", "stock embeddings")
+        track.speed("layers", "TFRA")
         track.speed("layers", LAST)

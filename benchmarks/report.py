@@ -16,6 +16,7 @@ START, END = "<!-- results: written by benchmarks.report -->", "<!-- end of resu
 HEADLINES = (
     "reference",
     "whole-model",
+    "release",
     "small-tables",
     "large",
     "threads",

@@ -30,7 +30,7 @@ class Worker:
     def build(self, name: str, fields: dict[str, Any], weigh: bool) -> dict[str, Any]:
         """Builds a contender, checks its arithmetic and, if asked, says what memory it took."""
         case = Case(**fields)
-        make = contenders.find("whole-model" if case.whole_model else case.library)
+        make = contenders.find(case)
         if not gc.get_freeze_count():
             gc.freeze()  # or every collection walks all that the library imported
         before = _settled_bytes() if weigh else 0

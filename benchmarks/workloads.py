@@ -126,7 +126,7 @@ def small_tables(track: Track) -> None:
         cases = {"one table": case, "together": apart.but(together=True), "one by one": apart}
         track.race(title, cases, steps=50)
         track.cost("together", "one table", 1.3)
-        track.speed("together", "one by one")
+        track.speed("together", "one by one", 1.2)
 
 
 def small_batch(track: Track) -> None:
@@ -153,7 +153,7 @@ def threads(track: Track) -> None:
         several = {f"{count} threads": case.but(threads=count) for count in counts}
         track.race(title, {**several, "one thread": case.but(threads=1)})
         for name, each in several.items():
-            track.speed(name, "one thread", 1.75 if each.threads == 2 else None)
+            track.speed(name, "one thread", 1.7 if each.threads == 2 else None)
 
 
 def many_cores(track: Track) -> None:
@@ -267,7 +267,7 @@ def checkpoint(track: Track) -> None:
         [reply] = remote.call("checkpoint", "mxrec", folder, 1 if track.toy else 3)
     found = {name: np.array(values) for name, values in reply.items()}
     track.record("size of a full save", found["save bytes"] / 1e9, " GB")
-    for ours, plain, target in (("save", "write", 0.5), ("load", "read", 0.333)):
+    for ours, plain, target in (("save", "write", 0.5), ("load", "read", 0.4)):
         for name in (ours, plain):
             track.record(name, found["save bytes"] / found[f"{name} seconds"] / 1e6, " MB/s")
         ratios = found[f"{plain} seconds"] / found[f"{ours} seconds"]

@@ -13,10 +13,14 @@ from benchmarks.inputs import Batch
 MODULES = {
     "mxrec": "mxrec_session.MxrecSession",
     "mxrec-keras": "mxrec_keras.MxrecKeras",
-    "whole-model": "whole_model.WholeModel",
     "stock": "stock.Stock",
     "tfra": "tfra.Tfra",
     "fbgemm": "fbgemm.Fbgemm",
+}
+WHOLE_MODELS = {
+    "mxrec": "whole_model.WholeModel",
+    "stock": "whole_model.WholeModel",
+    "tfra": "tfra_model.TfraModel",
 }
 
 
@@ -42,6 +46,6 @@ class Contender:
         """Frees what dropping the object would not."""
 
 
-def find(library: str) -> Callable[[Case], Contender]:
-    module, name = MODULES[library].split(".")
+def find(case: Case) -> Callable[[Case], Contender]:
+    module, name = (WHOLE_MODELS if case.whole_model else MODULES)[case.library].split(".")
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

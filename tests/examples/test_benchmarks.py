@@ -77,7 +77,7 @@ def test_a_failing_workload_keeps_the_others_results_and_fails_the_run(tmp_path,
 
 def test_the_check_refuses_a_contender_that_does_other_arithmetic():
     case = Case("stock", batch=64, keys=5000, bags="ragged", rule="adagrad")
-    contender = contenders.find("stock")(case)
+    contender = contenders.find(case)(case)
     samples = [contender.step(contender.prepare(batch)) for batch in oracle.trial(case, 0)]
     contender.close()
     oracle.check(case, 0, samples)
