@@ -34,7 +34,7 @@ from mxrec.embedding.optimizers.catalog import MomentumOptimizer as MomentumOpti
 from mxrec.embedding.optimizers.catalog import RMSPropOptimizer as RMSPropOptimizer
 from mxrec.embedding.optimizers.catalog import RowWiseAdagradOptimizer as RowWiseAdagradOptimizer
 from mxrec.embedding.optimizers.catalog import SGDOptimizer as SGDOptimizer
-from mxrec.embedding.table import registry as _registry
+from mxrec.embedding.table import table as _table
 from mxrec.embedding.table.registry import EMBEDDING_TABLE_COLLECTION as EMBEDDING_TABLE_COLLECTION
 from mxrec.embedding.table.registry import INIT_HASHTABLE_COLLECTION as INIT_HASHTABLE_COLLECTION
 from mxrec.embedding.table.registry import get_embedding_table as get_embedding_table
@@ -52,7 +52,6 @@ from mxrec.session.hook import CheckpointHook as CheckpointHook
 from mxrec.session.saver import Saver as Saver
 from mxrec.session.table_saver import EmbeddingTableSaver as EmbeddingTableSaver
 
-_registry.on_new_table.append(_stock_savers.install)
+_table.ON_NEW_TABLE["session"] += [_stock_savers.install, _stock_optimizers.install]
 _stock_estimators.install()
 _meta_graphs.install()
-_registry.on_new_table.append(_stock_optimizers.install)

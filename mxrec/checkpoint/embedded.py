@@ -19,7 +19,7 @@ import tensorflow as tf
 from mxrec.checkpoint import packing
 from mxrec.compat import tracking
 from mxrec.embedding.table.shards import shard_of
-from mxrec.embedding.table.table import FOR_EAGER_TABLES, StaticEmbTable, inner_of
+from mxrec.embedding.table.table import ON_NEW_TABLE, StaticEmbTable, inner_of
 from mxrec.format.aligned import zeros
 from mxrec.format.contents import NO_PROGRESS
 from mxrec.format.header import GROUPS, Header, Layout
@@ -174,4 +174,4 @@ def _import_keras() -> None:
 
 
 tracking.save_as_tensors(StaticEmbTable, EmbeddedTable)
-FOR_EAGER_TABLES.append(_import_keras)
+ON_NEW_TABLE["eager"].append(_import_keras)

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from mxrec.compat.keras import models, versions
-from mxrec.embedding.table.table import FOR_EAGER_TABLES
+from mxrec.embedding.table.table import ON_NEW_TABLE
 from mxrec.keras import casts, config, export, files, reports, weight
 from mxrec.keras.holder import TableHolder, has_tables, hidden_in, holders_in, kept_by
 
@@ -15,7 +15,7 @@ def install() -> None:
     # These two cannot wait for the first table, which may be made within `load_model` or `build`.
     models.wrap_copying(config.as_one_copy)
     models.wrap_first_calls(export.note_inputs, _takes_ids)
-    FOR_EAGER_TABLES.append(_install_the_rest)
+    ON_NEW_TABLE["eager"].append(_install_the_rest)
 
 
 @functools.lru_cache(maxsize=None)

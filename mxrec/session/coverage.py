@@ -7,13 +7,14 @@ leaves out the tables that one of mxrec's savers or hooks has claimed, so rows a
 from __future__ import annotations
 
 import weakref
-from typing import Any, Iterable, Sequence
+from typing import Any, Sequence
 
 import tensorflow.compat.v1 as tf
 
 from mxrec.embedding.table.graphs import graph_dictionary
 from mxrec.embedding.table.registry import EMBEDDING_TABLE_COLLECTION
 from mxrec.embedding.table.table import StaticEmbTable, inner_of
+from mxrec.runtime.ancestry import needed_ops
 from mxrec.runtime.op_types import PROXY_VARIABLE
 
 _ALL_TABLES = None
@@ -29,18 +30,6 @@ def tables_in(graph: tf.Graph) -> list[StaticEmbTable]:
     return sorted(tables, key=lambda table: table.name)
 
 
-def ancestors(ops: Iterable[tf.Operation], fed: Iterable[str] = ()) -> set[tf.Operation]:
-    """These ops and all that they need, given the tensors whose names are in `fed`."""
-    found, waiting, skipped = set(), list(ops), set(fed)
-    while waiting:
-        op = waiting.pop()
-        if op not in found:
-            found.add(op)
-            waiting += [each.op for each in op.inputs if each.name not in skipped]
-            waiting += op.control_inputs
-    return found
-
-
 class Coverage:
     """What a built saver holds of a graph.
 
@@ -53,7 +42,7 @@ class Coverage:
     def __init__(self, saver: tf.train.Saver, graph: tf.Graph) -> None:
         # A saver may have only a `saver_def`, so its variables are read from its ops.
         restore = saver.saver_def and graph.as_graph_element(saver.saver_def.restore_op_name)
-        held = {op.name for op in ancestors([restore] if restore else [])}
+        held = {op.name for op in needed_ops([restore] if restore else [])}
         trainable = {v.op.name for v in graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)}
         self.is_whole, self.tables = True, tables_in(graph)
         if trainable - held:

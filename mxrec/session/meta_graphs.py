@@ -12,8 +12,7 @@ import tensorflow.compat.v1 as tf
 from mxrec import compat
 from mxrec.compat import savers
 from mxrec.embedding.table.registry import EMBEDDING_TABLE_COLLECTION, refuse_imported
-from mxrec.runtime import op_types, scopes
-from mxrec.session import coverage
+from mxrec.runtime import ancestry, op_types, scopes
 
 
 def install() -> None:
@@ -40,7 +39,7 @@ def _drop_initializers(ops: Sequence[tf.Operation]) -> None:
     dropped = {
         op
         for op in set(ops).intersection(each for each in listed if isinstance(each, tf.Operation))
-        if any(op_types.is_ours(each.type) for each in coverage.ancestors([op]))
+        if any(op_types.is_ours(each.type) for each in ancestry.needed_ops([op]))
     }
     listed[:] = [
         each for each in listed if not (isinstance(each, tf.Operation) and each in dropped)

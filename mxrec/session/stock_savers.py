@@ -18,7 +18,7 @@ from mxrec.compat import savers
 from mxrec.config import checks
 from mxrec.embedding.table.shards import is_initialized
 from mxrec.embedding.table.table import StaticEmbTable, inner_of
-from mxrec.runtime import op_types
+from mxrec.runtime import ancestry, op_types
 from mxrec.runtime.ascend import scaffolding
 from mxrec.runtime.ranks import world
 from mxrec.serving import pruning
@@ -171,4 +171,4 @@ def _reads_tables(graph: tf.Graph, signature: Any) -> bool:
     ops = [
         graph.get_operation_by_name(name.partition(":")[0]) for name in fetched if name not in fed
     ]
-    return any(op_types.is_ours(op.type) for op in coverage.ancestors(ops, fed))
+    return any(op_types.is_ours(op.type) for op in ancestry.needed_ops(ops, fed))

@@ -22,9 +22,6 @@ INIT_HASHTABLE_COLLECTION = "INIT_HASHTABLE_COLLECTION"
 
 compat.export_collection_as_names(EMBEDDING_TABLE_COLLECTION)
 
-# Called before each new table of a session's graph. Higher layers install their wraps from here.
-on_new_table: list[Callable[[], None]] = []
-
 _unlisted_ids = itertools.count()
 
 
@@ -142,8 +139,6 @@ def get_embedding_table(
             return tables[name]
         if len(tf.get_collection_ref(EMBEDDING_TABLE_COLLECTION)) > len(tables):
             _keep_clear_of_imports(name)
-        for callback in on_new_table:
-            callback()
         spec = make_spec(name, {"initializer": scope.initializer, **arguments})
         table = tables[name] = StaticEmbTable(spec, len(tables))
         inner_of(table).variable_scope = scope.name

@@ -22,8 +22,8 @@ from mxrec.runtime import scopes, state, tensors
 from mxrec.runtime.ranks import world
 from mxrec.sharding.strategies import distribute
 
-# What the packages above this one need called whenever a table is made eagerly.
-FOR_EAGER_TABLES: list[Callable[[], None]] = []
+# Called for each new table of that kind. The packages above this one install their wraps from here.
+ON_NEW_TABLE: dict[str, list[Callable[[], None]]] = {"eager": [], "session": []}
 
 
 @dataclasses.dataclass(eq=False)
@@ -99,8 +99,8 @@ class StaticEmbTable(SavedAsTensors):
             graph = None if tf.executing_eagerly() else tf.get_default_graph()
         if graph is None:  # The table has its weights by now, and is to hold the only copy.
             spec = dataclasses.replace(spec, weights=None)
-            for install in FOR_EAGER_TABLES:
-                install()
+        for install in ON_NEW_TABLE["eager" if graph is None else "session"]:
+            install()
         self._inner = InnerTable(spec, backend, store, graph, seeding)
         self._top_capacity = shard.top_capacity
         self._table_id = table_id

@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec import compat
 from mxrec.compat.branches import set_flag
-from mxrec.runtime import scopes
+from mxrec.runtime import op_types, scopes
 from mxrec.runtime.ascend import placement
 from mxrec.runtime.ascend.branching import IN_BRANCHES
 
@@ -112,7 +112,7 @@ class _Judge:
             return False
         return (
             scopes.is_on_host(op)
-            or placement.is_ours(op)
+            or op_types.is_ours(op.type)
             or op.type.startswith(("Placeholder", "PyFunc", "EagerPyFunc", "Assert", "Iterator"))
             or any(each.dtype.base_dtype in _HOST_TYPES for each in [*op.inputs, *op.outputs])
             or (self._listed is not None and op.type not in self._listed)

@@ -15,7 +15,7 @@ from typing import AbstractSet, Iterator, NamedTuple, Sequence
 import tensorflow.compat.v1 as tf
 
 from mxrec.compat.rewrites import rewritten
-from mxrec.runtime.op_types import OWNER_VARIABLE, ROW_VARIABLES
+from mxrec.runtime.op_types import OWNER_VARIABLE, ROW_VARIABLES, is_ours
 from mxrec.runtime.scopes import PRECISION_MARK, is_on_host
 
 # All that the back end may ask of an NPU. Where CANN is installed, its own list is used instead.
@@ -119,7 +119,7 @@ def constants_of(graph: tf.Graph) -> set[tf.Operation]:
         else:
             is_constant = op.type == "Const" or (
                 {tensor.op in constants for tensor in op.inputs} == {True}
-                and not (op.op_def.is_stateful or is_ours(op))
+                and not (op.op_def.is_stateful or is_ours(op.type))
                 and all(tensor.dtype in (tf.int32, tf.int64, tf.bool) for tensor in op.outputs)
             )
         if is_constant:
@@ -152,7 +152,7 @@ class _Judge:
                 yield Kind.HANDLE_ON_HOST
         if is_on_host(op):
             return
-        if is_ours(op) or any(OWNER_VARIABLE in variable.name for variable in variables):
+        if is_ours(op.type) or any(OWNER_VARIABLE in variable.name for variable in variables):
             yield Kind.UNMARKED
         elif not runnable:
             yield Kind.UNSUPPORTED
@@ -169,10 +169,6 @@ class _Judge:
             and op.inputs[1].op in self._constants
             and self._is_static(op.inputs[0])
         )
-
-
-def is_ours(op: tf.Operation) -> bool:
-    return op.type.startswith("Mxrec")
 
 
 def _passes_handle_on(op: tf.Operation) -> bool:
