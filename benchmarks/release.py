@@ -13,7 +13,8 @@ LAST = "the last release"
 def _beside_the_release(
     track: Track, title: str, case: Case, target: float | None, steps: int = 10
 ) -> None:
-    track.race(title, {"mxrec": case, LAST: case.but(released=True)}, steps, precise=True)
+    cases = {"mxrec": case, LAST: case.but(released=True)}
+    track.race(title, cases, steps, precise=[("mxrec", LAST)])
     track.speed("mxrec", LAST, target)
 
 
@@ -42,7 +43,9 @@ def whole_model(track: Track) -> None:
             "TFRA": layers.but(library="tfra"),
             LAST: layers.but(released=True),
         }
-        track.race(f"batch {batch}", cases, 30, precise=True)
+        rivals = ["stock embeddings", "TFRA", LAST]
+        pairs = [("collection", "free rows"), *(("layers", b) for b in ["free rows", *rivals])]
+        track.race(f"batch {batch}", cases, 15 if batch < 1000 else 4, precise=pairs)
         first, _, trained = np.array(track.entrants["stock embeddings"].built[0]["samples"])
         for name in track.entrants.keys() - {"free rows"}:
             logits = track.entrants[name].built[0]["samples"][-1]
@@ -50,6 +53,5 @@ def whole_model(track: Track) -> None:
             np.testing.assert_allclose(logits, trained, 0, tolerance, err_msg=f"{name} differs")
         track.cost("layers", "free rows", 1.2)
         track.cost("collection", "free rows", 1.15)
-        track.speed("layers", "stock embeddings")
-        track.speed("layers", "TFRA")
-        track.speed("layers", LAST)
+        for rival in rivals:
+            track.speed("layers", rival)

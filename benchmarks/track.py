@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import statistics
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
@@ -92,16 +91,17 @@ class Track:
         steps: int = 10,
         rounds: int = 15,
         floor: float | None = None,
-        precise: bool = False,
+        precise: Sequence[tuple[str, str]] = (),
     ) -> None:
         """Gives each contender one turn a round, and records its step time.
 
-        `floor` is the target for mxrec's step over the floor.
+        `floor` is the target for mxrec's step over the floor. It goes on past `rounds` until the
+        ratio of each pair in `precise` is known well enough.
         """
         self.enter(title, cases)
         names = list(self.entrants)
         for round_ in range(2 if self.toy else _MOST_ROUNDS if precise else rounds):
-            if round_ >= rounds and self._is_precise():
+            if round_ >= rounds and all(self._is_precise(*pair) for pair in precise):
                 break
             for name in reversed(names) if round_ % 2 else names:
                 entrant = self.entrants[name]
@@ -117,12 +117,11 @@ class Track:
                 least = moved / statistics.median(self.copy_speed)
                 self.record(f"{name}: step over the floor", seconds / least, "×", at_most=floor)
 
-    def _is_precise(self) -> bool:
-        for one, other in itertools.combinations(self.entrants.values(), 2):
-            ratios = one.seconds / other.seconds
-            if np.abs(np.divide(interval(ratios), np.median(ratios)) - 1).max() > _PRECISION:
-                return False
-        return True
+    def _is_precise(self, one: str, other: str) -> bool:
+        if other not in self.entrants:
+            return True
+        ratios = self.entrants[one].seconds / self.entrants[other].seconds
+        return np.abs(np.divide(interval(ratios), np.median(ratios)) - 1).max() <= _PRECISION
 
     def speed(self, name: str, over: str, at_least: float | None = None) -> None:
         """Records how many times more ids a second `name` handles, round by round."""

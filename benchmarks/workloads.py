@@ -124,7 +124,7 @@ def small_tables(track: Track) -> None:
     for title, case in _each_dim(track, fields=26, batch=256):
         apart = case.but(tables=26)
         cases = {"one table": case, "together": apart.but(together=True), "one by one": apart}
-        track.race(title, cases, steps=50)
+        track.race(title, cases, steps=30, precise=[("together", "one by one")])
         track.cost("together", "one table", 1.3)
         track.speed("together", "one by one", 1.2)
 
@@ -151,7 +151,8 @@ def threads(track: Track) -> None:
     counts = sorted({most, *(2**power for power in range(1, most.bit_length()))})
     for title, case in _each_dim(track):
         several = {f"{count} threads": case.but(threads=count) for count in counts}
-        track.race(title, {**several, "one thread": case.but(threads=1)})
+        cases = {**several, "one thread": case.but(threads=1)}
+        track.race(title, cases, precise=[("2 threads", "one thread")])
         for name, each in several.items():
             track.speed(name, "one thread", 1.7 if each.threads == 2 else None)
 
