@@ -47,6 +47,7 @@ __all__ = [
     "session_config",
     "shutdown",
     "stop_requested",
+    "string_ids",
     "version",
 ]
 

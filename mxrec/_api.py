@@ -43,6 +43,7 @@ from mxrec.embedding.table.registry import get_init_hashtable_op as get_init_has
 from mxrec.embedding.table.table import StaticEmbTable as StaticEmbTable
 from mxrec.runtime.ascend.loops import get_report_steps_op as get_report_steps_op
 from mxrec.runtime.ranks.stopping import stop_requested as stop_requested
+from mxrec.runtime.strings import string_ids as string_ids
 from mxrec.serving.session import export_saved_model as export_saved_model
 from mxrec.session import meta_graphs as _meta_graphs
 from mxrec.session import stock_estimators as _stock_estimators

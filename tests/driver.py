@@ -12,6 +12,7 @@ import mxrec
 from mxrec.runtime import native
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+READS = ("read_lookups", "read_misses")
 
 
 def assert_close(actual, expected):
@@ -122,9 +123,9 @@ class Driver:
         return self.run(lambda _: self.table.size())
 
     def stats(self, *names):
-        """All statistics, or those named."""
+        """The statistics that are named, or else all but those that `read` moves."""
         stats = self.run(lambda _: self.table.stats())
-        return {name: stats[name] for name in names or stats}
+        return {name: stats[name] for name in names or stats if names or name not in READS}
 
     def contents(self):
         keys, values = self.run(lambda _: self.table.export())

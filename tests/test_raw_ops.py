@@ -179,6 +179,8 @@ class Rig:
             ),
             "common_time": {"times": IDS},
             "remove": {"ids": IDS},
+            "describe": {"ids": IDS},
+            "most_used": {"k": np.int64(2)},
             "evict": {"now": np.int64([200])},
             "device_reserve": {"what": text("x"), "shape": IDS, "host_bytes": np.int64(64)},
             "device_bags": {"splits": SPLITS, "positions": np.int64(4)},

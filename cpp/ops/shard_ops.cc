@@ -27,6 +27,24 @@ void GetStats(Context& context, Shard& shard) {
   std::copy(stats.begin(), stats.end(), context.Output<int64_t>(0, {int64_t{stats.size()}}));
 }
 
+void Describe(Context& context, Shard& shard) {
+  static_assert(sizeof(Description) == 3 * sizeof(int64_t));
+  const Span<const int64_t> ids = context.Input<int64_t>(1);
+  shard.Describe(
+      ids, static_cast<Description*>(context.Output(0, TF_INT64, sizeof(int64_t), {ids.size, 3})));
+}
+
+void MostUsed(Context& context, Shard& shard) {
+  const std::vector<Usage> best = shard.MostUsed(context.Scalar<int64_t>(1, "k"));
+  const Shape shape = {static_cast<int64_t>(best.size())};
+  int64_t* ids = context.Output<int64_t>(0, shape);
+  int64_t* counts = context.Output<int64_t>(1, shape);
+  for (const Usage& usage : best) {
+    *ids++ = usage.id;
+    *counts++ = usage.count;
+  }
+}
+
 void FindCommonTime(Context& context) {
   const std::optional<int64_t> time = CommonTime(context.Input<int64_t>(0), WallClock());
   Require(time.has_value(), "there must be at least one time");
@@ -69,6 +87,10 @@ void Clock(Context& context, Shard& shard) { *context.Output<int64_t>(0, {}) = s
     RegisterOp({"MxrecEvict", {kHandle, "now: int64"}, {"evicted: int64"}}, Kernel<OnShard<Evict>>),
     RegisterOp({"MxrecStep", {kHandle}, {"step: int64"}}, Kernel<BesidePlanner<Step>>),
     RegisterOp({"MxrecClock", {kHandle}, {"now: int64"}}, Kernel<OnShard<Clock>>),
+    RegisterOp({"MxrecDescribe", {kHandle, "ids: int64"}, {"records: int64"}},
+               Kernel<OnShard<Describe>>),
+    RegisterOp({"MxrecMostUsed", {kHandle, "k: int64"}, {"ids: int64", "counts: int64"}},
+               Kernel<OnShard<MostUsed>>),
     RegisterOp({"MxrecStats", {kHandle}, {"stats: int64"}}, Kernel<OnShard<GetStats>>),
 };
 

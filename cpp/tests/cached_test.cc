@@ -120,8 +120,8 @@ TEST_CASE("runs that overlap or fail move rows through a device's cache, and los
   CHECK(wrong == std::vector<int>(kThreads));
   CHECK(graph.Read(all) == counts);
   const Stats stats = graph.shard().GetStats();
-  CHECK_GT(stats[10], 0);
-  CHECK_GT(stats[11], 0);
+  CHECK_GT(stats[12], 0);
+  CHECK_GT(stats[13], 0);
 }
 
 }  // namespace

@@ -183,6 +183,13 @@ class IndexedShard(Store):
     def stats(self) -> tf.Tensor:
         return shaped(ops.mxrec_stats(self.handle()), [len(STATS)])
 
+    def records(self, ids: tf.Tensor) -> tf.Tensor:
+        return shaped(ops.mxrec_describe(self.handle(), ids), [ids.shape.num_elements(), 3])
+
+    def most_used(self, k: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        ids, counts = ops.mxrec_most_used(self.handle(), k)
+        return shaped(ids, [None]), shaped(counts, [None])
+
     def remove(self, ids: tf.Tensor) -> tf.Operation | None:
         return ops.mxrec_remove(self.handle(), ids)
 

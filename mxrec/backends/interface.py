@@ -139,6 +139,14 @@ class Store(abc.ABC):
         """This shard's `STATS`, as an int64 vector."""
 
     @abc.abstractmethod
+    def records(self, ids: tf.Tensor) -> tf.Tensor:
+        """For `[n]` ids of any shard, int64 `[n, 3]`: a place in `STATUSES`, a count and a time."""
+
+    @abc.abstractmethod
+    def most_used(self, k: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The ids and counts of up to k rows of all shards, by falling count and then by id."""
+
+    @abc.abstractmethod
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
         """This shard's ids and rows."""
 

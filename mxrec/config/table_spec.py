@@ -27,9 +27,12 @@ STATS = (
     "overflowed",
     "evicted",
     "nonfinite",
+    "read_lookups",
+    "read_misses",
     "host_hits",
     "ssd_hits",
 )
+STATUSES = ("absent", "waiting", "present")  # Of an id. The core gives a place in this.
 ON_FULL = ("default", "lru", "lfu", "error")  # Each is in cpp/core/index/policies.h.
 STORAGE_DTYPES = ("float32", "bfloat16")
 _FEWEST_CANDIDATES = 65_536

@@ -4,47 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from mxrec.compat.keras import versions
 from mxrec.compat.keras.versions import IS_KERAS_3, keras
-from mxrec.config import checks
 from mxrec.embedding.lookup.plans import Plan
+from mxrec.runtime import strings
 
-
-@versions.unconverted
-def string_ids(strings: Any) -> Any:
-    """The ids that layers give strings: the 64-bit FarmHash fingerprints of their bytes.
-
-    Args:
-      strings: a dense, ragged or sparse tensor of strings, or an array or list of them.
-
-    Returns:
-      An int64 tensor of the same kind and shape.
-
-    Raises:
-      ValueError: `strings` holds something else.
-
-    >>> mxrec.keras.string_ids(["Heat", "Up"]).shape
-    TensorShape([2])
-    """
-    if not tf.is_tensor(strings) and np.asarray(strings).dtype.kind in "OSU":
-        strings = tf.constant(strings)
-    if not tf.is_tensor(strings) or strings.dtype != tf.string:
-        raise checks.refuse("strings", "a tensor of strings", strings)
-    return hashed(strings, None)
-
-
-def hashed(ids: Any, padding_id: int | None) -> Any:
-    """Strings as ids, of which the empty one is padding if there is any. Others pass through."""
-    if not tf.is_tensor(ids) or ids.dtype != tf.string:
-        return ids
-    if isinstance(ids, (tf.RaggedTensor, tf.SparseTensor)):
-        return ids.with_values(hashed(ids.values, padding_id))
-    found = tf.bitcast(tf.fingerprint(tf.reshape(ids, [-1])), tf.int64)
-    found = tf.ensure_shape(tf.reshape(found, tf.shape(ids)), ids.shape)
-    return found if padding_id is None else tf.where(ids == "", np.int64(padding_id), found)
+string_ids = versions.unconverted(strings.string_ids)
+hashed = strings.hashed
 
 
 def mask(ids: Any, padding_id: int | None) -> Any:

@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec import compat
 from mxrec.config import checks
+from mxrec.runtime import strings
 
 
 def is_dense(value: Any) -> bool:
@@ -35,6 +36,24 @@ def ids(what: str, value: Any) -> tf.Tensor:
         if array.size == 0 or (array.dtype.kind in "iu" and int(array.max()) <= checks.INT64_MAX):
             return tf.constant(array.astype(np.int64))
     raise checks.refuse(what, "a dense int64 or int32 tensor", value)
+
+
+def keys(what: str, value: Any) -> tf.Tensor:
+    """As `ids`, but it also takes strings, and hashes them as the layers do."""
+    try:
+        return ids(what, value)
+    except ValueError:
+        text = strings.as_strings(value)
+    if not is_dense(text):
+        raise checks.refuse(what, "a dense int64 or int32 tensor, or one of strings", value)
+    return strings.hashed(tf.convert_to_tensor(text), None)
+
+
+def count(what: str, value: Any) -> tf.Tensor:
+    """An int64 scalar. A plain number must not be negative, and the op must check a tensor."""
+    if not is_dense(value):
+        value = checks.integer(what, value, 0, checks.INT64_MAX)
+    return scalar(what, ids(what, value))
 
 
 def floats(what: str, value: Any) -> tf.Tensor:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
+from mxrec.backends import batches, ranking
 from mxrec.backends.interface import (
     Ahead,
     Change,
@@ -48,6 +49,23 @@ class ModelParallel(ShardedStore):
     def upsert(self, ids: tf.Tensor, rows: tf.Tensor) -> tf.Operation | None:
         owned = tf.equal(ids % self.communicator.size, self.communicator.rank)
         return self.shard.upsert(tf.boolean_mask(ids, owned), tf.boolean_mask(rows, owned))
+
+    def records(self, ids: tf.Tensor) -> tf.Tensor:
+        (groups,) = batches.group([Request(ids, training=False)], self.communicator.size)
+        asked = self._exchange("ids to describe", all_to_all=[groups.ids], sizes=groups.sizes)
+        answer = self._exchange(
+            "descriptions",
+            all_to_all=[self.shard.records(asked.tensors[0])],
+            sizes=asked.sizes,
+            follows=asked.serial,
+        )
+        return tf.gather(answer.tensors[0], groups.inverse)
+
+    def most_used(self, k: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        ids, counts = self._exchange(
+            "most used rows", all_gather=self.shard.most_used(k), agreed=tf.reshape(k, [1])
+        ).tensors
+        return ranking.most_used_of(ids, counts, k)
 
     def evict(self, now: tf.Tensor | None) -> tf.Tensor:
         (times,) = self._exchange("time of eviction", all_gather=[self._eviction_time(now)]).tensors
@@ -162,10 +180,11 @@ class _Set(ShardedSet):
     def _read(self, groups: Sequence[Groups]) -> list[tf.Tensor]:
         asked = self._exchange(
             "ids of read-only lookup",
-            all_to_all=[each.ids for each in groups],
+            all_to_all=[*(each.ids for each in groups), *(each.counts for each in groups)],
             sizes=joined([each.sizes for each in groups]),
         )
-        rows, _ = self._look_up_shards([Request(ids, training=False) for ids in asked.tensors])
+        pairs = zip(asked.tensors, asked.tensors[len(groups) :])
+        rows, _ = self._look_up_shards([Request(ids, False, counts) for ids, counts in pairs])
         return self._answer("rows of read-only lookup", rows, asked).tensors
 
     def _answer(self, what: str, rows: Sequence[tf.Tensor], asked: Received) -> Received:

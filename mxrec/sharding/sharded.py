@@ -55,6 +55,12 @@ class ShardedStore(Store):
     def stats(self) -> tf.Tensor:
         return self.shard.stats()
 
+    def records(self, ids: tf.Tensor) -> tf.Tensor:
+        return self.shard.records(ids)
+
+    def most_used(self, k: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return self.shard.most_used(k)
+
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
         return self.shard.export()
 

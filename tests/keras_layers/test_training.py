@@ -342,7 +342,9 @@ def test_evaluate_predict_and_a_frozen_layer_change_no_table():
     model.predict(OTHER_IDS, verbose=0)
     layer.trainable = False
     compiled(model).train_on_batch(OTHER_IDS, GRADIENT)
-    assert layer.params.stats() == before
+    reads = dict.fromkeys(("read_lookups", "read_misses"), 0)
+    assert layer.params.stats()["read_lookups"] == 3 * np.size(OTHER_IDS)
+    assert {**layer.params.stats(), **reads} == before
     assert_took(layer, (IDS, GRADIENT))
 
 

@@ -1,6 +1,8 @@
 """Cases for `test_ranks.py`. Each asserts on every rank of a job."""
 
+import collections
 import contextlib
+import itertools
 import logging
 import tempfile
 
@@ -11,7 +13,7 @@ import tensorflow.compat.v1 as tf
 import mxrec
 from tests import model
 from tests.distributed.cases import held, on_all_ranks, place, session, start
-from tests.driver import Driver, eighths, run_fails
+from tests.driver import READS, Driver, eighths, run_fails
 from tests.table.test_suspect_times import NOW, spoil_clock
 
 BACKENDS = ["native", "device"]
@@ -213,3 +215,26 @@ def tiers_and_bfloat16_give_the_numbers_of_one_flat_table():
             np.testing.assert_allclose(*rows, atol=1e-5 * (backend == "device"), rtol=0)
             stats = tiered.stats()
             assert stats["capacity"] == 61 and stats["ssd_hits"] > 0
+
+
+def describe_and_top_cover_all_shards_and_reads_count_once():
+    rank, ranks = place()
+    batches = [[*np.random.RandomState(r).randint(-40, 40, 90), -(2**63)] for r in range(ranks)]
+    counts = collections.Counter(int(key) for batch in batches for key in batch)
+    rows = sorted((-count, key) for key, count in counts.items() if count >= 2)
+    for backend, strategy in itertools.product(BACKENDS, ["MP", "DP"]):
+        with job(backend) as (sess, _):
+            driver = Driver(sess, 2, 200, min_used_times=2, distribution_strategy=strategy)
+            driver.lookup(batches[rank], now=50)
+            asked = [*range(-45, 45), 3, 3] if rank else []
+            told = sess.run(driver.table.describe(asked))
+            assert told["count"].tolist() == [counts[key] for key in asked]
+            names = [b"absent", b"waiting", b"present"]
+            assert told["status"].tolist() == [names[min(counts[key], 2)] for key in asked]
+            for k in (9, 1000):
+                ids, used = sess.run(driver.table.top(k))
+                assert list(zip(-used, ids)) == rows[:k]
+            driver.read([*batches[rank], 99, 99, 0], padding_id=0)
+            seen = [key for batch in batches for key in (*batch, 99, 99) if key]
+            totals = np.sum(on_all_ranks([int(n) for n in driver.stats(*READS).values()]), axis=0)
+            assert totals.tolist() == [len(seen), sum(counts[key] < 2 for key in seen)]

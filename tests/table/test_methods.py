@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 import mxrec
 from tests import model
-from tests.driver import INT64_MAX, INT64_MIN, Driver, assert_close, eighths, run_fails
+from tests.driver import INT64_MAX, INT64_MIN, READS, Driver, assert_close, eighths, run_fails
 from tests.environment import needs_eager
 
 STATS = {"size", "capacity", "bytes", "host_hits", "ssd_hits", *model.COUNTERS}
@@ -83,7 +83,7 @@ def test_methods_refuse_bad_arguments_as_they_are_built(runtime, graph):
         ("values", lambda: table.upsert([1, 2], [[1.0, 2.0]])),
         ("values", lambda: table.upsert([1], [["a", "b"]])),
         ("keys", lambda: table.upsert([1.5], [[1.0, 2.0]])),
-        ("keys", lambda: table.remove(["a"])),
+        ("keys", lambda: table.remove(["a", 1])),
         ("keys", lambda: table.remove(None)),
         ("keys", lambda: table.remove([2**63])),
         ("now", lambda: table.evict(1.5)),
@@ -171,8 +171,8 @@ def test_summary_reports_the_stats_under_the_tables_name(sess):
     summary = tf.Summary.FromString(sess.run(driver.table.summary()))
     assert all("item" in value.tag for value in summary.value)
     reported = {value.tag.split("/")[-1]: value.simple_value for value in summary.value}
-    assert reported.keys() == STATS
-    assert reported == pytest.approx(driver.stats())
+    assert reported.keys() == {*STATS, *READS}
+    assert reported == pytest.approx(driver.stats(*reported))
 
 
 def test_methods_obey_control_dependencies(sess):

@@ -202,9 +202,12 @@ std::unique_ptr<Fetch> TieredRows::BeginFetch(const LookupContext& context) {
 }
 
 void TieredRows::Read(const Bags& bags, const Locate& locate, float* out) const {
+  const int64_t size = bags.positions();
+  const Buffer<int32_t> slots(size);
   std::atomic<bool> all_above{true};
   const auto locate_cache_slots = [&](int64_t begin, int64_t end, int32_t* at) {
     locate(begin, end, at);
+    std::copy(at, at + (end - begin), slots.data() + begin);
     for (const int32_t place : cache_slots_.Translate({at, end - begin})) {
       at[place] = kAbsent;
       all_above.store(false, std::memory_order_relaxed);
@@ -214,11 +217,9 @@ void TieredRows::Read(const Bags& bags, const Locate& locate, float* out) const 
   if (all_above) return;
 
   // Once more, from a copy of the distinct rows.
-  const int64_t size = bags.positions();
-  const Buffer<int32_t> slots(size), places(size);
+  const Buffer<int32_t> places(size);
   const Buffer<int64_t> wide(size);
   ParallelRanges(size, 4096, size, [&](int64_t begin, int64_t end) {
-    locate(begin, end, &slots[begin]);
     std::copy(&slots[begin], &slots[end], &wide[begin]);
   });
   Distinct distinct({{wide.data(), size}}, 1);

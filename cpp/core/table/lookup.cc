@@ -132,9 +132,8 @@ Buffer<int32_t> Shard::SlotsOf(const LookupContext& unique_rows) const {
 Buffer<int32_t> Shard::SlotsOf(const Batch& batch) const {
   const int64_t size = batch.ids.size;
   Buffer<int32_t> slots(size);
-  ParallelRanges(size, 4096, size, [&](int64_t begin, int64_t end) {
-    index_.Find(batch, begin, end, &slots[begin]);
-  });
+  ParallelRanges(size, 4096, size,
+                 [&](int64_t begin, int64_t end) { FindToRead(batch, begin, end, &slots[begin]); });
   return slots;
 }
 
@@ -167,7 +166,7 @@ void Shard::Read(const Batch& batch, const Bags& bags, float* out) {
   CheckLoaded();
   store<HostRows>().Read(
       bags,
-      [&](int64_t begin, int64_t end, int32_t* slots) { index_.Find(batch, begin, end, slots); },
+      [&](int64_t begin, int64_t end, int32_t* slots) { FindToRead(batch, begin, end, slots); },
       out);
 }
 

@@ -163,6 +163,8 @@ Stats Shard::GetStats() {
           counted.overflowed,
           counted.evicted,
           counted.nonfinite,
+          reads_->lookups,
+          reads_->misses,
           hits.host,
           hits.disk};
 }

@@ -41,7 +41,22 @@ struct Gradient {
 };
 
 // In the order of STATS in mxrec/config/table_spec.py.
-using Stats = std::array<int64_t, 12>;
+using Stats = std::array<int64_t, 14>;
+
+// What a shard knows of an id.
+struct Description {
+  enum Status : int64_t { kUnknown, kWaiting, kPresent };  // In the order of Python's STATUSES.
+  static constexpr int64_t kNever = -1;                    // The time of an id that has none.
+
+  Status status;
+  int64_t count;
+  int64_t time;
+};
+
+struct Usage {
+  int64_t id;
+  int64_t count;
+};
 
 // What deltas count from. Only snapshots and restores use it.
 struct Lineage {
@@ -138,6 +153,10 @@ class Shard {
   // `allocate(n)` gives room for n ids and n rows.
   void Export(const std::function<std::pair<int64_t*, float*>(int64_t)>& allocate);
 
+  void Describe(Span<const int64_t> ids, Description* out);
+  // The k rows of the greatest counts, in that order. Of equal counts, the lower id comes first.
+  std::vector<Usage> MostUsed(int64_t k);
+
   Stats GetStats();
   int64_t Step();
   int64_t Clock();
@@ -221,6 +240,14 @@ class Shard {
     Once suspect_time, skew;
   };
 
+  // Readers share the lock, so these are atomic. They have a cache line to themselves, as every
+  // reader's task writes to it.
+  struct alignas(kCacheLine) ReadCounts {
+    std::atomic<int64_t> lookups{0}, misses{0};
+  };
+
+  // Index::Find for a read-only lookup, which it counts. Call it once for each position.
+  void FindToRead(const Batch& batch, int64_t begin, int64_t end, int32_t* slots) const;
   void Advance(Plan& plan, Plan::Stage from, Plan::Stage to) const;
   void ReadLocked(Plan& plan, const Bags& bags, float* out);
   Accumulator& accumulator();
@@ -241,6 +268,7 @@ class Shard {
   std::optional<Accumulator> accumulator_;
   std::optional<Accumulator> summer_;  // For sums within one call.
   Warnings warnings_;
+  const std::unique_ptr<ReadCounts> reads_ = std::make_unique<ReadCounts>();
 };
 
 // Keeps a shard to one user across many calls, as a snapshot or a restore must. Nothing else

@@ -15,7 +15,7 @@ from mxrec.backends.interface import Backend, Rule, Store
 from mxrec.backends.selection import current_backend
 from mxrec.compat.tracking import SavedAsTensors
 from mxrec.config import checks
-from mxrec.config.table_spec import STATS, TableSpec
+from mxrec.config.table_spec import STATS, STATUSES, TableSpec
 from mxrec.embedding.table.arguments import shard_spec
 from mxrec.embedding.table.initial_values import Seeding, default_seed
 from mxrec.runtime import scopes, state, tensors
@@ -40,6 +40,9 @@ class InnerTable:
     # These two are set for a table that `get_embedding_table` has put in a graph.
     variable_scope: str = ""
     regularizer: Callable[[tf.Tensor], tf.Tensor | None] | None = None
+    # Whether the program has written rows, or removed any, since a Keras callback last reset these.
+    was_upserted: bool = False
+    was_removed_from: bool = False
     # With a disk tier, its folder. A copy of the rows must lie there, as memory may not hold one.
     scratch_folder: str | None = dataclasses.field(init=False)
 
@@ -77,7 +80,8 @@ class StaticEmbTable(SavedAsTensors):
     """A table of fixed size from int64 ids to float32 rows. `get_embedding_table` makes one.
 
     Methods return an op or tensors in a graph, and act at once when eager. Each acts on this
-    rank's shard.
+    rank's shard, but for `describe` and `top`. Those that take ids also take strings, and hash them
+    as `mxrec.string_ids` does.
 
     >>> with tf.Graph().as_default(), tf.Session() as sess:
     ...     table = mxrec.get_embedding_table("item", 2, 1000)
@@ -170,7 +174,7 @@ class StaticEmbTable(SavedAsTensors):
         """
         inner = self._inner
         with inner.scope("upsert"):
-            ids = tensors.ids(f"{inner.about}keys", keys)
+            ids = tensors.keys(f"{inner.about}keys", keys)
             rows = tensors.floats(f"{inner.about}values", values)
             wanted = ids.shape.concatenate([self.dim])
             message = f"{inner.about}values must have the shape of keys plus [{self.dim}]"
@@ -182,17 +186,22 @@ class StaticEmbTable(SavedAsTensors):
                     tensors.same_shape(shape, tensors.shape(rows)), message, rows
                 )
             ids, rows = tensors.flat(ids), tf.reshape(rows, [-1, self.dim])
-            return inner.store.upsert(ids, rows)
+            done = inner.store.upsert(ids, rows)
+        inner.was_upserted |= ids.shape.num_elements() != 0
+        return done
 
     def remove(self, keys: Any) -> tf.Operation | None:
         """Drops the rows, optimizer state and counts of these ids."""
         inner = self._inner
         with inner.scope("remove"):
-            return inner.store.remove(tensors.flat(tensors.ids(f"{inner.about}keys", keys)))
+            ids = tensors.flat(tensors.keys(f"{inner.about}keys", keys))
+            inner.was_removed_from |= ids.shape.num_elements() != 0
+            return inner.store.remove(ids)
 
     def clear(self) -> tf.Operation | None:
         """Drops every row, with its optimizer state, and every count."""
         with self._inner.scope("clear"):
+            self._inner.was_removed_from = True
             return self._inner.store.clear()
 
     def evict(self, now: Any = None) -> tf.Tensor:
@@ -208,6 +217,61 @@ class StaticEmbTable(SavedAsTensors):
         inner = self._inner
         with inner.scope("evict"):
             return inner.store.evict(tensors.time(f"{inner.about}now", now))
+
+    def describe(self, ids: Any) -> dict[str, tf.Tensor]:
+        """Tells whether ids have rows, and how much they have been used. It changes nothing.
+
+        It covers the whole table. So if ranks share the table's rows, all of them must call it,
+        each with any ids.
+
+        Args:
+          ids: integers or strings, of any shape.
+
+        Returns:
+          Three tensors of that shape. `status` is `"present"` for an id with a row, `"waiting"` for
+          one that is counted towards `min_used_times`, and otherwise `"absent"`. `count` is the
+          id's occurrences in training lookups. `last_used` is the time from which its row ages, in
+          Unix seconds or the unit of `now`. It is -1 if there is no row, or the row has no age yet.
+
+        Raises:
+          ValueError: `ids` are neither integers nor strings.
+
+        >>> with tf.Graph().as_default(), tf.Session() as sess:
+        ...     table = mxrec.get_embedding_table("user", 2, 1000, min_used_times=2)
+        ...     _ = sess.run(mxrec.get_init_hashtable_op())
+        ...     _ = sess.run(mxrec.embedding_lookup(table, [7, 7, 8]))
+        ...     sess.run(table.describe([7, 8, 9]))["status"].tolist()
+        [b'present', b'waiting', b'absent']
+        """
+        inner = self._inner
+        with inner.scope("describe"):
+            ids = tensors.keys(f"{inner.about}ids", ids)
+            columns = tf.unstack(inner.store.records(tensors.flat(ids)), 3, axis=1)
+            status, count, time = (tf.reshape(each, tensors.shape(ids)) for each in columns)
+            return {"status": tf.gather(STATUSES, status), "count": count, "last_used": time}
+
+    def top(self, k: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        """The most used rows of the whole table. If ranks share its rows, all must call it.
+
+        Args:
+          k: how many rows to give, if the table has that many.
+
+        Returns:
+          `(ids, counts)`, the most used first. Of equal counts, the lower id comes first.
+
+        Raises:
+          ValueError: `k` is not an integer from 0.
+
+        >>> with tf.Graph().as_default(), tf.Session() as sess:
+        ...     table = mxrec.get_embedding_table("film", 2, 1000)
+        ...     _ = sess.run(mxrec.get_init_hashtable_op())
+        ...     _ = sess.run(mxrec.embedding_lookup(table, [5, 7, 7, 8]))
+        ...     [array.tolist() for array in sess.run(table.top(2))]
+        [[7, 5], [2, 1]]
+        """
+        inner = self._inner
+        with inner.scope("top"):
+            return inner.store.most_used(tensors.count(f"{inner.about}k", k))
 
     def stats(self) -> dict[str, tf.Tensor]:
         """Int64 scalars that describe the shard, all of one moment: see docs/api.md."""
