@@ -5,6 +5,8 @@ RANKS ?= 1
 LAUNCHER ?= mpiexec
 # What compiles the core for the oldest TensorFlow. CI gives the oldest GCC that is supported.
 OLDEST_CXX ?= $(CXX)
+# The Pythons that get a wheel: from that of Ascend's hosts to the newest that TensorFlow has.
+WHEEL_PYTHONS ?= 3.7 3.8 3.9 3.10 3.11 3.12 3.13 3.14
 
 # The older TensorFlows that the suite runs on, with the Python that each needs. Each is the package
 # tensorflow-cpu, which Ascend's hosts have, and whose only release of 1.15 is the first.
@@ -51,7 +53,7 @@ in = PATH="$(CURDIR)/$(1)/bin:$$PATH"
 TENSORFLOWS := python -m pip list --format=freeze | grep -iE '^(tensorflow|keras|numpy|protobuf)'
 
 .PHONY: demo demo-live test test-matrix environments test-services test-core test-open-mpi test-cluster
-.PHONY: test-slow test-tf-keras test-package lint bench soak clean
+.PHONY: test-slow test-tf-keras test-package wheels docs lint bench soak clean
 .SECONDARY:
 
 demo: .venv/built
@@ -97,14 +99,24 @@ test-core: test-core-asan test-core-tsan test-core-aarch64
 test-core-%:
 	$(MAKE) --no-print-directory -f cpp/tests/Makefile VARIANT=$*
 
-test-package: .venv/tools
-	PYTHON=$(PYTHON) tools/check-package
+# Only the two wheels that this runs are built.
+test-package: WHEEL_PYTHONS = 3.7 $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+test-package: wheels .venv-1.15.0/built
+	PYTHON=$(PYTHON) tools/check-package .venv-1.15.0/bin/python
+
+# This needs micromamba, and builds what is committed.
+wheels:
+	tools/build-wheels $(WHEEL_PYTHONS)
+
+docs: .venv-docs/installed
+	$(call in,.venv-docs) NO_MKDOCS_2_WARNING=1 mkdocs build
 
 lint: .venv/tools
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+	.venv/bin/deptry mxrec
 	@.venv/bin/clang-format --dry-run --Werror $(CPP_FILES)
 
 bench: .venv/testable build/minio
@@ -143,6 +155,12 @@ build/minio:
 
 .venv/tools: .venv/testable
 	$(call in,.venv) $(PIP) --requirement tools/requirements.txt
+	@touch $@
+
+# The site needs neither TensorFlow nor the core.
+.venv-docs/installed: tools/site/requirements.txt
+	$(PYTHON) -m venv --clear .venv-docs
+	$(call in,.venv-docs) $(PIP) --requirement $<
 	@touch $@
 
 # Where they have no wheel, the dependencies in C compile here: quickly, if unoptimized. MPICH comes

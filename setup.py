@@ -22,6 +22,14 @@ FLAGS = [
     "-fno-trapping-math",
 ]
 
+# A folder for the objects, by which several builds of the same sources compile the core only once.
+OBJECTS = os.environ.get("MXREC_BUILD_OBJECTS")
+
+
+def needs_recompile(compiled: str, source: str) -> bool:
+    """Whether an object that exists must be made again. Only the bindings depend on the Python."""
+    return not OBJECTS or source.startswith("cpp/python/")
+
 
 class BuildCore(build_ext):
     def run(self) -> None:
@@ -32,10 +40,11 @@ class BuildCore(build_ext):
                     f"mxrec needs a C++17 compiler, and `{program}` was not found. Install g++ "
                     f"7.3 or later (on Debian: apt-get install g++), or name one in {variable}."
                 )
+        self.build_temp = OBJECTS or self.build_temp
         super().run()
 
 
-with ParallelCompile("MXREC_BUILD_JOBS"):
+with ParallelCompile("MXREC_BUILD_JOBS", needs_recompile=needs_recompile):
     setup(
         ext_modules=[
             Pybind11Extension(
