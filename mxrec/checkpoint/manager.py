@@ -81,6 +81,7 @@ class CheckpointManager:
         missing: Any = "error",
         rename: Any = None,
         optimizer_state: Any = "load",
+        on_overflow: Any = "error",
     ) -> None:
         if max_to_keep is not None:
             max_to_keep = checks.integer("max_to_keep", max_to_keep, 1, manifest.MOST_STEP)
@@ -89,7 +90,7 @@ class CheckpointManager:
         self._evict = checks.boolean("evict", evict)
         self._evict_just_loaded = evict_just_loaded
         self._saves = 0  # Since the last load.
-        self.matching = Matching.of_saver(missing, rename, optimizer_state)
+        self.matching = Matching.of_saver(missing, rename, optimizer_state, on_overflow)
 
     def save(
         self, tables: Sequence[StaticEmbTable], sess: Any, make_request: Callable[[], SaveRequest]

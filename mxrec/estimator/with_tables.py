@@ -32,6 +32,7 @@ _DEFAULTS = {
     "missing": "error",
     "rename": None,
     "optimizer_state": "load",
+    "on_overflow": "error",
 }
 _MODES = tf.estimator.ModeKeys
 _HOOKS = {
@@ -49,7 +50,7 @@ class WithTables(estimator_internals.EstimatorHooks):
 
     Args:
       *arguments, **keywords: those of the other class.
-      full_every, evict, missing, rename, optimizer_state: as for `mxrec.Saver`.
+      full_every, evict, missing, rename, optimizer_state, on_overflow: as for `mxrec.Saver`.
       save_on_sigterm: once any rank has had SIGTERM, `train` saves and returns.
       updatable, quantize: as for `mxrec.export_saved_model`, in every export, the exporters' too.
 
@@ -75,9 +76,10 @@ class WithTables(estimator_internals.EstimatorHooks):
         updatable: bool = False,
         quantize: str | None = None,
         optimizer_state: str = "load",
+        on_overflow: str = "error",
         **keywords: Any,
     ) -> None:
-        options = full_every, evict, missing, rename, optimizer_state
+        options = full_every, evict, missing, rename, optimizer_state, on_overflow
         self._of_tables: dict[str, Any] = dict(zip(_DEFAULTS, options))
         CheckpointManager(**self._of_tables)  # It checks them.
         self._save_on_sigterm = checks.boolean("save_on_sigterm", save_on_sigterm)
@@ -215,8 +217,8 @@ class Estimator(WithTables, tf.estimator.Estimator):
     Args:
       *arguments, **keywords: those of `tf.estimator.Estimator`. The `model_fn` makes its tables
         with `mxrec.get_embedding_table`, and needs no hook or saver.
-      full_every, evict, missing, rename, optimizer_state, save_on_sigterm, updatable, quantize: as
-        for `WithTables`.
+      full_every, evict, missing, rename, optimizer_state, on_overflow, save_on_sigterm, updatable,
+        quantize: as for `WithTables`.
 
     Raises:
       ValueError: an argument is wrong, or the config has parameter servers or a strategy.

@@ -19,7 +19,9 @@ from mxrec.compat import savers
 from mxrec.config import checks
 from mxrec.embedding.lookup.reader import Read
 from mxrec.embedding.table.registry import get_existing_tables, get_init_hashtable_op
+from mxrec.embedding.table.shards import shard_of
 from mxrec.embedding.table.table import InnerTable, inner_of
+from mxrec.format.keeping import Kept
 from mxrec.format.offline import reading
 from mxrec.format.opening import Opened, Place
 from mxrec.io import paths, trees
@@ -119,6 +121,10 @@ class Export:
         check_dimension(table, [link.shards for link in links], described)
         rows, _ = reading.stored_rows(opened, name)
         saved_as = opened.manifest.save.base_name() if name == table.spec.name else ""
+        _, shards = shard_of(table)
+        room = -(-table.spec.capacity // shards) * shards
+        if self._matching.on_overflow != "error" and rows.count > room:
+            return Kept(rows, room, self._matching.on_overflow).chunks, room, ""
         return rows.chunks, rows.count, saved_as
 
     def finish(self, meta_graph: tf.MetaGraphDef) -> None:

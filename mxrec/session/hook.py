@@ -48,7 +48,7 @@ class CheckpointHook(tf.train.SessionRunHook):
       emb_tables: by default, all tables of the graph.
       save_steps, save_secs: how often to save. Give at most one; the default is every 600 s.
       max_to_keep: as for `EmbeddingTableSaver`.
-      full_every, evict, missing, rename, optimizer_state: as for `mxrec.Saver`.
+      full_every, evict, missing, rename, optimizer_state, on_overflow: as for `mxrec.Saver`.
       save_on_sigterm: once any rank has had SIGTERM, save and ask the session to stop.
 
     Raises:
@@ -79,6 +79,7 @@ class CheckpointHook(tf.train.SessionRunHook):
         rename: Mapping[str, str] | None = None,
         save_on_sigterm: bool = False,
         optimizer_state: str = "load",
+        on_overflow: str = "error",
     ) -> None:
         self._path = Folder(check_prefix("checkpoint_dir", checkpoint_dir), "checkpoint_dir").path
         if save_steps is not None and save_secs is not None:
@@ -98,6 +99,7 @@ class CheckpointHook(tf.train.SessionRunHook):
             missing=missing,
             rename=rename,
             optimizer_state=optimizer_state,
+            on_overflow=on_overflow,
         )
 
     def begin(self) -> None:

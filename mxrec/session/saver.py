@@ -40,6 +40,8 @@ class Saver(tf.train.Saver):
       rename: from a table's name to the one to look for in a checkpoint that lacks that name.
       optimizer_state: with `"reset"`, a table whose checkpoint has the state of another kind of
         optimizer starts its own anew. By default that is an error.
+      on_overflow: with `"lru"` or `"lfu"`, a table that is too small for its stored rows takes the
+        most recently or the most often used. By default that is an error.
       **arguments: those of `tf.train.Saver`.
 
     Raises:
@@ -65,6 +67,7 @@ class Saver(tf.train.Saver):
         missing: str = "error",
         rename: Mapping[str, str] | None = None,
         optimizer_state: str = "load",
+        on_overflow: str = "error",
         **arguments: Any,
     ) -> None:
         if tf.executing_eagerly():
@@ -81,6 +84,7 @@ class Saver(tf.train.Saver):
             "missing": missing,
             "rename": rename,
             "optimizer_state": optimizer_state,
+            "on_overflow": on_overflow,
         }
         self._pairs = Pairs(CheckpointManager(**self._options), prunes_earlier_runs=True)
         self._filler: Any = None
@@ -190,21 +194,22 @@ class Saver(tf.train.Saver):
         missing: str | None = None,
         rename: Mapping[str, str] | None = None,
         optimizer_state: str | None = None,
+        on_overflow: str | None = None,
     ) -> None:
         """Restores the variables and the tables of one checkpoint, initializing the tables.
 
         Args:
           sess: a session of the saver's graph.
           save_path: a prefix that `save` or `tf.train.latest_checkpoint` gave.
-          missing, rename, optimizer_state: as for `EmbeddingTableSaver.load`, in place of the
-            saver's own.
+          missing, rename, optimizer_state, on_overflow: as for `EmbeddingTableSaver.load`, in place
+            of the saver's own.
 
         Raises:
           ValueError: the tables are missing, damaged or do not fit. Nothing has changed.
         """
         tables, stock = self._tables(sess), super().restore
         matching = functools.partial(
-            self._pairs.manager.matching.in_call, missing, rename, optimizer_state
+            self._pairs.manager.matching.in_call, missing, rename, optimizer_state, on_overflow
         )
 
         def restore_variables(prefix: str) -> None:

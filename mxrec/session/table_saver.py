@@ -101,6 +101,7 @@ class EmbeddingTableSaver:
         missing: str = "error",
         rename: Mapping[str, str] | None = None,
         optimizer_state: str = "load",
+        on_overflow: str = "error",
     ) -> int:
         """Replaces the tables' contents, initializing them if need be, and returns the step.
 
@@ -112,6 +113,8 @@ class EmbeddingTableSaver:
           rename: from a table's name to the one that it is stored under.
           optimizer_state: with `"reset"`, the optimizer's state and step start anew. By default
             they are loaded, and those of another kind of optimizer are an error.
+          on_overflow: with `"lru"` or `"lfu"`, a table that is too small for its stored rows takes
+            the most recently or the most often used. By default that is an error.
 
         Returns:
           The step that was loaded.
@@ -122,7 +125,7 @@ class EmbeddingTableSaver:
         """
 
         def request() -> LoadRequest:
-            matching = self._manager.matching.in_call(missing, rename, optimizer_state)
+            matching = self._manager.matching.in_call(missing, rename, optimizer_state, on_overflow)
             return LoadRequest(save_path, matching, global_step)
 
         step = self._manager.load(self._tables, sess, request)

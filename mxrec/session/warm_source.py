@@ -68,6 +68,7 @@ class WarmSource:
                 {name: own.rename[name] for name in names if name in own.rename},
                 {name: own.formerly[name] for name in names if name in own.formerly},
                 own.state if with_state else State.RESET,
+                own.on_overflow,
             )
             self._load(chosen, sess, matching)
 

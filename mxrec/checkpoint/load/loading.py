@@ -117,7 +117,7 @@ class Loading:
             with progress.bar("fetching", sum(sizes.values()), lockstep.is_first()) as advance:
                 stack.enter_context(folder.fs.fetched(sizes, advance))
             for reader in readers:
-                reader.check(self.matching.state)
+                reader.check(self.matching)
 
         collective.together("load: checking the files", check)
         inner = [inner_of(table) for table in self.tables]
@@ -212,9 +212,11 @@ class _Reader:
         for file in self.files:
             file.check_size()
 
-    def check(self, state: State) -> None:
-        self._keep_state = state is not State.RESET
-        self._restoration = Restoration(self.table, self._chain, self._source, state)
+    def check(self, matching: Matching) -> None:
+        self._keep_state = matching.state is not State.RESET
+        self._restoration = Restoration(
+            self.table, self._chain, self._source, matching.state, matching.on_overflow
+        )
         verify_files(self.files, f"checking {self.name}", lockstep.is_first())
 
     @property

@@ -9,6 +9,7 @@ from typing import Any, Collection, Mapping
 
 from mxrec.config import checks
 from mxrec.config.table_spec import check_name
+from mxrec.format import keeping
 from mxrec.format.folder import Folder
 from mxrec.format.manifest import Manifest
 
@@ -27,7 +28,7 @@ class State(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Matching:
-    """The `missing`, `rename` and `optimizer_state` of a load.
+    """The `missing`, `rename`, `optimizer_state` and `on_overflow` of a load.
 
     A saver goes on to meet the checkpoints that it has written itself. So the arguments of its
     constructor apply only where a checkpoint does not fit as it is, and those of a call always.
@@ -37,31 +38,42 @@ class Matching:
         left `"unloaded"`, which makes its next use an error.
       rename: from a table's name to the stored one.
       formerly: the same, but only for checkpoints that lack the table's own name.
+      on_overflow: more stored rows than fit are an `"error"`, or a policy of `keeping` picks some.
     """
 
     missing: str = "error"
     rename: Mapping[str, str] = dataclasses.field(default_factory=dict)
     formerly: Mapping[str, str] = dataclasses.field(default_factory=dict)
     state: State = State.LOAD
+    on_overflow: str = "error"
 
     @classmethod
-    def of_saver(cls, missing: Any, rename: Any, optimizer_state: Any) -> Matching:
+    def of_saver(
+        cls, missing: Any, rename: Any, optimizer_state: Any, on_overflow: Any
+    ) -> Matching:
         state = State.RESET_OTHER_KINDS if _state(optimizer_state) is State.RESET else State.LOAD
-        return cls(_missing(missing), {}, _names(rename), state)
+        return cls(_missing(missing), {}, _names(rename), state, _on_overflow(on_overflow))
 
-    def in_call(self, missing: Any, rename: Any, optimizer_state: Any) -> Matching:
+    def in_call(
+        self, missing: Any, rename: Any, optimizer_state: Any, on_overflow: Any
+    ) -> Matching:
         """This one, with those arguments of a call that are not None."""
         return Matching(
             self.missing if missing is None else _missing(missing),
             _names(rename),
             self.formerly,
             self.state if optimizer_state is None else _state(optimizer_state),
+            self.on_overflow if on_overflow is None else _on_overflow(on_overflow),
         )
 
     def arguments(self) -> dict[str, Any]:
         """As JSON, for the ranks to compare."""
-        renames = [self.rename, self.formerly]
-        return {"missing": self.missing, "rename": renames, "optimizer_state": self.state.value}
+        return {
+            "missing": self.missing,
+            "rename": [self.rename, self.formerly],
+            "optimizer_state": self.state.value,
+            "on_overflow": self.on_overflow,
+        }
 
     def check_names(self, live: Collection[str]) -> None:
         for name in self.rename.keys() - set(live):
@@ -101,6 +113,10 @@ def _missing(value: Any) -> str:
 
 def _state(value: Any) -> State:
     return State(checks.choice("optimizer_state", value, ("load", "reset")))
+
+
+def _on_overflow(value: Any) -> str:
+    return checks.choice("on_overflow", value, ("error", *keeping.POLICIES))
 
 
 def _names(rename: Any) -> dict[str, str]:

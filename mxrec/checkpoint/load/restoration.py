@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -12,9 +13,15 @@ from mxrec.embedding.table.shards import shard_of
 from mxrec.embedding.table.table import InnerTable, StaticEmbTable, inner_of
 from mxrec.format.contents import NO_PROGRESS, Chunk, Contents, Progress, Restore
 from mxrec.format.header import GROUPS, MOST_COUNT, Header
+from mxrec.format.keeping import Kept
 from mxrec.format.merging import Chain, Merged
 from mxrec.io import overlap
 
+_LOG = logging.getLogger("mxrec")
+
+_OR_DROP = (
+    '. To keep only the rows that fit, pass on_overflow="lru" or "lfu" to one of mxrec\'s savers'
+)
 _SAME_ON_ALL_RANKS = ("step", "tick", "accumulated")
 _OF_ONE_SHARD = ("row_hand", "waiting_hand")
 
@@ -52,17 +59,28 @@ class Restoration:
     """
 
     def __init__(
-        self, table: StaticEmbTable, chain: Chain, source: str, state: State = State.LOAD
+        self,
+        table: StaticEmbTable,
+        chain: Chain,
+        source: str,
+        state: State = State.LOAD,
+        on_overflow: str | None = None,
     ) -> None:
-        """`source` names the checkpoint in messages. With no chain, the table starts anew."""
+        """`source` names the checkpoint in messages. With no chain, the table starts anew.
+
+        `on_overflow` is None for a caller that offers its users no such choice.
+        """
         self._table = inner_of(table)
         self.began = False
         check_dimension(self._table, chain, source)
         shard, shards = shard_of(self._table)
-        self._rows = Merged(chain, "rows", shard, shards)
-        self.row_count = self._rows.count
+        stored = Merged(chain, "rows", shard, shards)
         spec = self._table.spec
         room = -(-spec.capacity // shards)
+        self._rows: Merged | Kept = stored
+        if on_overflow and on_overflow != "error":
+            self._rows = Kept(stored, room, on_overflow)
+        self.row_count, self._left_out = self._rows.count, stored.count - self._rows.count
         if self._rows.count > room:
             where = f" for rank {shard} of {shards}" if shards > 1 else ""
             size = "ssd_vocabulary_size" if spec.ssd_vocabulary_size else "device_vocabulary_size"
@@ -70,6 +88,7 @@ class Restoration:
                 f"{self._table.about}{source} has {self._rows.count} rows{where}, but there is "
                 f"room for {room}; raise {size} to at least "
                 f"{self._rows.count * shards - spec.capacity + getattr(spec, size)}"
+                + (_OR_DROP if on_overflow else "")
             )
         self._waiting = Merged(chain, "waiting", shard, shards)
         # Each link has all the sums of its moment, so only the last one counts.
@@ -99,6 +118,14 @@ class Restoration:
             # The next update starts the state, as in a new table. Deltas cannot express that.
             counters = {**progress.counters, "step": 0}
             progress, base = Progress(counters, progress.latest_now, "", ()), ""
+        if self._left_out:  # No delta would say that these rows have gone.
+            evicted = min(progress.counters.get("evicted", 0) + self._left_out, MOST_COUNT)
+            counters = {**progress.counters, "evicted": evicted}
+            progress, base = dataclasses.replace(progress, counters=counters), ""
+            _LOG.info(
+                "%sit takes the %d stored rows that fit, and leaves out %d",
+                *(self._table.about, self.row_count, self._left_out),
+            )
         # Rows that were rounded on their way in differ from the stored ones, as no delta would say.
         with contents.restore(progress, "" if self._rounds else base) as restore:
             self.began = True
