@@ -2,40 +2,46 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
+import dataclasses
 import logging
+import os
 import weakref
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping
 
 import numpy as np
-import tensorflow as tf
 
-from mxrec import distributed
 from mxrec.checkpoint import latest_step
 from mxrec.checkpoint.coordination import collective
 from mxrec.checkpoint.dense.named_arrays import Arrays, ArraysReader, ArraysWriter
-from mxrec.checkpoint.load.matching import State
+from mxrec.checkpoint.load.matching import Matching
 from mxrec.checkpoint.manager import CheckpointManager, LoadRequest, SaveRequest, check_tables
-from mxrec.compat.keras import versions
 from mxrec.compat.keras.versions import keras
 from mxrec.config import checks
-from mxrec.embedding.lifecycle import get_rank_size
 from mxrec.embedding.table.table import StaticEmbTable
-from mxrec.format.files import checksum
 from mxrec.io import paths
-from mxrec.keras import tables, tokens
+from mxrec.keras import edits, model_state, tables
 from mxrec.keras.holder import holders_in
-from mxrec.keras.proxy import proxy_of
-from mxrec.runtime.ranks import drift
-from mxrec.runtime.ranks.dense import is_local
+from mxrec.keras.model_state import step_of
+from mxrec.runtime.ranks import lockstep
 
 _LOG = logging.getLogger("mxrec")
 
-_RESET = 'To take the weights and start the optimizer anew, pass optimizer_state="reset"'
 
-# The models that `fit` must not restore: those that a callback has restored or seen training.
-_under_way: weakref.WeakSet[Any] = weakref.WeakSet()
+@dataclasses.dataclass
+class _Run:
+    """What the callbacks know of a model that they have restored, saved or seen training.
+
+    Attributes:
+      first_rows: the fingerprints of the rows that the program wrote before the first step.
+      epochs: for each folder that it has come from or goes to, how many epochs have ended there.
+    """
+
+    first_rows: list[str]
+    epochs: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+# `fit` must not restore these models.
+_runs: weakref.WeakKeyDictionary[Any, _Run] = weakref.WeakKeyDictionary()
 
 
 class Checkpoint(keras.callbacks.Callback):
@@ -51,12 +57,16 @@ class Checkpoint(keras.callbacks.Callback):
         Either way it saves when `fit` ends.
       max_to_keep: how many of the newest steps to keep. By default, all.
       full_every: of this many saves one is whole, and the others hold only the rows that changed.
-      missing, rename, optimizer_state: as for `mxrec.Saver`. An optimizer that starts anew counts
-        its steps from 0.
+      start_from: another callback's folder, such as yesterday's. While `directory` has no step, the
+        model gets that folder's rows, weights and optimizer, and starts at epoch 0.
+      missing, rename, optimizer_state, on_overflow: as for `mxrec.Saver`. An optimizer that starts
+        anew counts its steps from 0.
 
     Raises:
       ValueError: an argument is out of range. Restoring raises it if the checkpoint does not fit
         the model, which is then unchanged.
+      RuntimeError: `fit` raises it if restoring would undo a change that the program has made to a
+        table. Call `restore` before making the change.
 
     >>> import keras
     >>> def build():
@@ -78,12 +88,18 @@ class Checkpoint(keras.callbacks.Callback):
         *,
         max_to_keep: int | None = None,
         full_every: int = 1,
+        start_from: Any = None,
         missing: str = "error",
         rename: Mapping[str, str] | None = None,
         optimizer_state: str = "load",
+        on_overflow: str = "error",
     ) -> None:
         super().__init__()
         self.directory = paths.check("directory", directory)
+        self.start_from = None if start_from is None else paths.check("start_from", start_from)
+        if self.start_from and _key(self.start_from) == _key(self.directory):
+            wanted = "another folder than directory, which is resumed from without it"
+            raise checks.refuse("start_from", wanted, self.start_from)
         if save_freq != "epoch":
             checks.integer('save_freq, unless "epoch",', save_freq, 1, checks.INT64_MAX)
         self._period = None if save_freq == "epoch" else int(save_freq)
@@ -93,8 +109,10 @@ class Checkpoint(keras.callbacks.Callback):
             missing=missing,
             rename=rename,
             optimizer_state=optimizer_state,
+            on_overflow=on_overflow,
         )
-        self._epochs = self._saved_step = 0
+        self._saved_step, self._has_begun_epoch = 0, False
+        self._key = _key(self.directory)  # A program may change its working folder.
 
     def restore(
         self,
@@ -104,181 +122,184 @@ class Checkpoint(keras.callbacks.Callback):
         missing: str | None = None,
         rename: Mapping[str, str] | None = None,
         optimizer_state: str | None = None,
+        on_overflow: str | None = None,
     ) -> int:
         """Gives a built model, and its optimizer if it has one, a checkpoint's state.
 
+        It reads `directory` or, if that has no step, `start_from`.
+
         Args:
           model: a model like the one that was saved. Tables are matched by name.
-          step: by default the one that was saved last. If the folder has none, nothing changes.
-          missing, rename, optimizer_state: as for `EmbeddingTableSaver.load`, in place of the
-            callback's own.
+          step: by default the one that was saved last. If the folder has none and there is no
+            `start_from`, nothing changes.
+          missing, rename, optimizer_state, on_overflow: as for `EmbeddingTableSaver.load`, in place
+            of the callback's own.
 
         Returns:
-          How many epochs had ended, for `fit`'s `initial_epoch`.
+          How many epochs had ended, for `fit`'s `initial_epoch`. It is 0 after `start_from`.
 
         Raises:
-          ValueError: the checkpoint is damaged or does not fit the model. Nothing has changed.
+          ValueError: the checkpoint is missing, damaged or does not fit the model. Nothing has
+            changed.
         """
         tables.start()
-        matching = self._manager.matching.in_call(missing, rename, optimizer_state)
-        find = functools.partial(latest_step, self.directory)
-        if step is None and collective.on_first("load: finding the step", find) is None:
+        matching = self._manager.matching.in_call(missing, rename, optimizer_state, on_overflow)
+        source = self._source()
+        if source is None and step is None:
             return 0
-        dense = ArraysReader(functools.partial(self._prepare, model, matching.state))
-        request = LoadRequest(self.directory, matching, step, dense)
+        self._load(model, source or self.directory, step, matching)
+        return _runs[model].epochs.get(self._key, 0)
+
+    def save(self, model: Any) -> int:
+        """Saves a model now, as after a change made by hand. All ranks must call it.
+
+        Args:
+          model: a built and compiled model.
+
+        Returns:
+          The step, which is the number of batches that the optimizer has seen. An earlier save of
+          that step is replaced.
+
+        Raises:
+          ValueError: the model is not built or not compiled.
+          RuntimeError: there is a checkpoint, and the model has been neither restored nor trained.
+          OSError: the disk or the server failed. Earlier steps are as they were.
+        """
+        tables.start()
+        holders_in(model)  # It refuses what is no model.
+        if getattr(model, "optimizer", None) is None or not (model.built or step_of(model)):
+            raise ValueError(
+                "a checkpoint holds the weights and the optimizer; compile the model, and call a "
+                "subclassed one once, before it is saved"
+            )
+        if self._is_new(model):
+            source = self._source()
+            if source is not None:
+                raise RuntimeError(
+                    f"the model has been neither restored nor trained, and would take the place of "
+                    f"the checkpoint in {source}; call restore(model) first, or use a new folder"
+                )
+        self._adopt(model)
+        self._save(model)
+        return self._saved_step
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        model = self.model
+        if self._is_new(model):
+            source = self._source()
+            if source is not None:
+                made = edits.made_to(_tables(model))
+                self._load(model, source, None, self._manager.matching, made)
+        self._adopt(model)
+        self._saved_step, self._has_begun_epoch = step_of(model), False
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._period and step_of(self.model) // self._period > self._saved_step // self._period:
+            self._save(self.model)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._has_begun_epoch = True
+        self._note_epochs(epoch)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._note_epochs(epoch + 1)
+        if not self._period or step_of(self.model) == self._saved_step:
+            self._save(self.model)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if step_of(self.model) != self._saved_step:
+            self._save(self.model)
+        done = _runs[self.model].epochs.get(self._key, 0)
+        if done and not self._has_begun_epoch and lockstep.is_first():
+            _LOG.warning(
+                "fit has trained no step, as the run in %s has ended %d epochs already; to train "
+                "on new data, give Checkpoint a new folder, and this one as start_from",
+                *(self.directory, done),
+            )
+
+    @staticmethod
+    def _is_new(model: Any) -> bool:
+        return model not in _runs and step_of(model) == 0
+
+    def _source(self) -> str | None:
+        """The folder that a new model is restored from, if any."""
+
+        def find() -> bool:
+            if latest_step(self.directory) is not None:
+                return True
+            if self.start_from and latest_step(self.start_from) is None:
+                raise ValueError(
+                    f"start_from is {self.start_from}, which has no checkpoint; correct it or, on "
+                    "the first day, pass start_from=None"
+                )
+            return False
+
+        resumes = collective.on_first("load: finding the step", find)
+        return self.directory if resumes else self.start_from
+
+    def _adopt(self, model: Any) -> None:
+        """Goes on with a model as it is."""
+        known = _runs[model].epochs if model in _runs else {}
+        if self.start_from and not {_key(self.start_from), self._key} & known.keys():
+            raise RuntimeError(
+                f"the model has been trained or restored, but not from start_from, which is "
+                f"{self.start_from}; call restore(model) first, or leave start_from out"
+            )
+        if model not in _runs:
+            _runs[model] = _Run([] if step_of(model) else edits.made_to(_tables(model)).written)
+        _runs[model].epochs.setdefault(self._key, 0)
+
+    def _note_epochs(self, epochs: int) -> None:
+        _runs[self.model].epochs[self._key] = epochs
+
+    def _load(
+        self,
+        model: Any,
+        folder: str,
+        step: int | None,
+        matching: Matching,
+        made: edits.Edits | None = None,
+    ) -> None:
+        """`made` are the changes that the load must not undo."""
+        runs: list[_Run] = []
+        resuming = folder == self.directory
+
+        def prepare(stored: Arrays) -> Callable[[], None]:
+            first_rows = [str(each) for each in stored.get("first_rows", ())]
+            if made is not None:
+                made.refuse_undoing(first_rows, folder)
+            runs.append(
+                _Run(first_rows, {self._key if resuming else _key(folder): int(stored["epochs"])})
+            )
+            return model_state.assignment(model, stored, matching.state, folder)
+
+        request = LoadRequest(folder, matching, step, ArraysReader(prepare), resuming)
         step = self._manager.load(_tables(model), None, lambda: request)
         for holder in holders_in(model):
             holder.proxy.forget_steps()
-        _under_way.add(model)
-        _LOG.info("resumed from step %d of %s", step, self.directory)
-        return self._epochs
+        edits.forget(_tables(model))
+        _runs[model] = runs[-1]
+        _LOG.info("%s from step %d of %s", "resumed" if resuming else "started", step, folder)
 
-    def _prepare(self, model: Any, state: State, stored: Arrays) -> Callable[[], None]:
-        """Checks that the stored arrays fit the model, and gives the function that assigns them."""
-        variables = {"model": _dense_weights(model)}
-        self._check_fit("model", variables["model"], stored)
-        if getattr(model, "optimizer", None) is not None:
-            own, kind = _optimizer_state(model), _optimizer_kind(model)
-            if versions.is_legacy(model.optimizer):
-                stored = _without_slots_of_proxies(stored, own)
-            stored_kind = str(stored.get("optimizer_kind", kind))
-            fits = stored_kind == kind and _shapes(own) == _stored_shapes("optimizer", stored)
-            if state is State.LOAD or (state is State.RESET_OTHER_KINDS and fits):
-                if stored_kind != kind:
-                    raise ValueError(
-                        f"the checkpoint in {self.directory} has the state of the optimizer "
-                        f"{stored_kind}, not of {kind}. {_RESET}"
-                    )
-                self._check_fit("optimizer", own, stored)
-                variables["optimizer"] = own
-            elif _step_of(model):
-                raise ValueError(
-                    'with optimizer_state="reset", the optimizer must not have taken a step; '
-                    "compile the model with a new one"
-                )
-
-        def assign() -> None:
-            for owner, listed in variables.items():
-                for index, variable in enumerate(listed):
-                    dtype = tf.as_dtype(variable.dtype).as_numpy_dtype
-                    variable.assign(stored[f"{owner}.{index}"].astype(dtype))
-            self._epochs = int(stored["epochs"])
-
-        return assign
-
-    def _check_fit(self, owner: str, variables: Sequence[Any], stored: Arrays) -> None:
-        own, saved = _shapes(variables), _stored_shapes(owner, stored)
-        if own != saved:
-            raise ValueError(
-                f"the checkpoint in {self.directory} has {owner} variables of the shapes {saved}, "
-                f"and this {owner} has {own}. Build and compile the model as it was saved, and "
-                f"call a subclassed one once before it is restored. {_RESET}"
-            )
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        if self.model not in _under_way and _step_of(self.model) == 0:
-            self.restore(self.model)
-        _under_way.add(self.model)
-        self._saved_step = _step_of(self.model)
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._period and _step_of(self.model) // self._period > self._saved_step // self._period:
-            self._save()
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epochs = epoch
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._epochs = epoch + 1
-        if not self._period or _step_of(self.model) == self._saved_step:
-            self._save()
-
-    def on_train_end(self, logs: Any = None) -> None:
-        if _step_of(self.model) != self._saved_step:
-            self._save()
-
-    def _save(self) -> None:
-        model, step = self.model, _step_of(self.model)
-        weights = _common_values(_dense_weights(model))
+    def _save(self, model: Any) -> None:
+        step, run = step_of(model), _runs[model]
         arrays: Arrays = {
-            "epochs": np.array(self._epochs, np.int64),
-            "optimizer_kind": np.array(_optimizer_kind(model)),
-            **{f"model.{index}": each for index, each in enumerate(weights)},
-            **{f"optimizer.{i}": _array(each) for i, each in enumerate(_optimizer_state(model))},
+            "epochs": np.array(run.epochs[self._key], np.int64),
+            **model_state.arrays_of(model),
+            **({"first_rows": np.array(run.first_rows)} if run.first_rows else {}),
         }
         spared = [holder.table for holder in holders_in(model) if not holder.evicts]
         request = SaveRequest(self.directory, step, ArraysWriter(arrays), spared=spared)
         self._manager.save(_tables(model), None, lambda: request)
+        edits.forget(_tables(model))
         self._saved_step = step
 
 
-def _step_of(model: Any) -> int:
-    return int(versions.counter(versions.inside(model.optimizer)).numpy())
+def _key(folder: str) -> str:
+    """The same for every spelling of a folder."""
+    return folder if paths.is_url(folder) else os.path.realpath(folder)
 
 
 def _tables(model: Any) -> list[StaticEmbTable]:
     found = [holder.table for holder in holders_in(model)]
     return check_tables(found) if found else []
-
-
-def _shapes(variables: Sequence[Any]) -> list[tuple[int, ...]]:
-    return [tuple(variable.shape) for variable in variables]
-
-
-def _stored_shapes(owner: str, stored: Arrays) -> list[tuple[int, ...]]:
-    return [array.shape for name, array in stored.items() if name.startswith(f"{owner}.")]
-
-
-def _without_slots_of_proxies(stored: Arrays, own: Sequence[Any]) -> Arrays:
-    """Release 0.2.0 stored unused slots for proxy weights with a plain legacy optimizer."""
-    names = [name for name in stored if name.startswith("optimizer.")]
-    kept = [stored[name] for name in names if stored[name].shape != tokens.SHAPE]
-    if len(names) == len(own) or len(kept) != len(own):
-        return stored
-    others = {name: array for name, array in stored.items() if name not in names}
-    return {**others, **{f"optimizer.{index}": array for index, array in enumerate(kept)}}
-
-
-def _optimizer_kind(model: Any) -> str:
-    """The name of the class of Keras's that the optimizer is, or derives from."""
-    classes = type(versions.inside(model.optimizer)).__mro__
-    return next(kind.__name__ for kind in classes if versions.is_keras_own(kind))
-
-
-def _dense_weights(model: Any) -> list[Any]:
-    """By layer, so that freezing one does not change their order."""
-    holders_in(model)  # It refuses what is no model.
-    weights = {}
-    for layer in reversed(versions.sublayers(model)):
-        with contextlib.suppress(ValueError):  # Keras 2 raises it for a model that is not built.
-            weights.update({id(each): each for each in layer.weights})
-    return [each for each in weights.values() if not proxy_of(each)]
-
-
-def _optimizer_state(model: Any) -> list[Any]:
-    with model.distribute_strategy.scope():
-        versions.build(model.optimizer, model.trainable_variables)
-    return versions.state_of(model.optimizer)
-
-
-def _array(variable: Any) -> np.ndarray:
-    array = np.asarray(variable.numpy())
-    return array if array.dtype.kind in "biufc" else array.astype(np.float32)  # bfloat16
-
-
-def _common_values(weights: Sequence[Any]) -> list[np.ndarray]:
-    """The values that stand for all ranks. Trained ones must agree, and statistics are averaged."""
-    arrays = [_array(weight) for weight in weights]
-    if get_rank_size() == 1:
-        return arrays
-    shared = [index for index, weight in enumerate(weights) if not is_local(weight)]
-    trained = [index for index in shared if weights[index].trainable]
-    drift.refuse_drift({f"{weights[i].name} (weight {i})": arrays[i] for i in trained})
-    others = [i for i in shared if not weights[i].trainable and arrays[i].dtype.kind == "f"]
-    checksums = collective.together(
-        "save: comparing statistics", lambda: [checksum(arrays[i].tobytes()) for i in others]
-    )
-    for index, by_rank in zip(others, zip(*checksums)):
-        if len(set(by_rank)) > 1:
-            arrays[index] = distributed.allreduce(arrays[index], "mean").numpy()
-    return arrays
