@@ -74,10 +74,13 @@ def test_rmse(sess: tf.Session) -> float:
     return np.sqrt(sess.run(test_error, feed(test)) / len(test.stars))
 
 
-def report_tables(sess: tf.Session) -> None:
-    for table in tables:
-        stats = {key: mxrec.distributed.allreduce(n, "sum") for key, n in table.stats().items()}
-        report(f"  {table.name:6}", ", ".join(f"{n:,} {key}" for key, n in sess.run(stats).items()))
+def report_tables(sess: tf.Session, *names: str) -> None:
+    """Prints those statistics, summed over the ranks, with a column for each table."""
+    columns = [[stats[name] for name in names] for stats in (table.stats() for table in tables)]
+    totals = sess.run(mxrec.distributed.allreduce(tf.stack(columns), "sum"))
+    report(f"  {'':12}" + "".join(f"{table.name:>12}" for table in tables))
+    for name, row in zip(names, totals.T):
+        report(f"  {name:12}" + "".join(f"{number:12,}" for number in row))
 
 
 with tf.Session(config=mxrec.session_config()) as sess:
@@ -92,7 +95,8 @@ with tf.Session(config=mxrec.session_config()) as sess:
     for name, rmse in {**data.baselines(train, test), "this model": test_rmse(sess)}.items():
         report(f"  {name:21}{rmse:.4f}")
     report("Tables:")
-    report_tables(sess)
+    of_training = "lookups", "hits", "admitted", "rejected", "overflowed"
+    report_tables(sess, "size", "capacity", "bytes", *of_training, "read_lookups", "read_misses")
     saver.save(sess, settings["checkpoint"], settings["epochs"], evict=False)
 
 with tf.Session(config=mxrec.session_config()) as sess:
@@ -102,4 +106,4 @@ with tf.Session(config=mxrec.session_config()) as sess:
 
     sess.run([table.evict() for table in tables])
     report("After evicting users and films with no rating in the last five years:")
-    report_tables(sess)
+    report_tables(sess, "size", "evicted")

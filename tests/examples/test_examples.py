@@ -48,9 +48,10 @@ def test_movielens_beats_the_baselines_resumes_and_evicts_by_the_ratings_time(tm
     assert (round(mean, 3), round(biases, 3)) == (1.066, 0.906)
     assert model == resumed <= 0.905
 
-    train, _ = movielens_data.split(movielens_data.load())
+    train, test = movielens_data.split(movielens_data.load())
+    assert numbers(r"read_lookups +([\d,]+)", printed) == [len(test.users)]
     recent = train.users[train.times >= train.times.max() - 5 * 365 * 86_400]
-    before, after = numbers(r"user +([\d,]+) size", printed)
+    before, after = numbers(r"\n  size +([\d,]+)", printed)
     assert before == len(np.unique(train.users))
     # A row takes the time of its batch's last rating, so a few more may stay.
     assert 0 <= after - len(np.unique(recent)) <= 10
@@ -108,9 +109,10 @@ def test_two_ranks_give_what_one_gives(click_log, tmp_path):
     two, silent = launch(2, run_examples, *commands("two")).results()
     assert silent == ""
 
-    scores, counts = r" (\d\.\d{4})\s", r"([\d,]+) (?:size|admitted|evicted|examples)"
+    scores, counts = r" (\d\.\d{4})\s", r"([\d,]+) examples"
+    cells = [rf"\n  (?:size|admitted|evicted|read_\w+)(?: +\S+){{{n}}} +(\S+)" for n in range(3)]
     assert len(numbers(scores, one)) == 5
-    for pattern in (scores, counts):
+    for pattern in (scores, counts, *cells):
         expected = numbers(pattern, one)
         assert numbers(pattern, two) == pytest.approx(expected, abs=2e-3)
     (ids, rows), (expected_ids, expected) = (rows_by_id(tmp_path / n) for n in ("two", "one"))
