@@ -9,11 +9,11 @@ import mxrec
 from tests.checkpoint.jobs import base_step, batch, bits_of
 
 
-def best(steps, policy, most, owned=lambda key: True):
+def best(steps, policy, most):
     """The ids to keep after those steps' batches."""
     counts, last = collections.Counter(), {}
     for step in steps:
-        ids = list(filter(owned, batch(step)[0].tolist()))
+        ids = batch(step)[0].tolist()
         counts.update(ids)
         last.update(dict.fromkeys(ids, step))
     first, second = (counts, last) if policy == "lfu" else (last, counts)
@@ -80,3 +80,11 @@ def test_the_saver_and_the_hook_take_it(start, tmp_path):
                 assert sess.run(kept).tolist() == [7, 6]
         with tf.train.MonitoredSession(hooks=[hook]) as sess:
             assert sess.run(kept).tolist() == [7, 6]
+
+
+def test_a_checkpoint_at_a_url_shrinks(native_job, bucket):
+    large, small = native_job(), native_job(20)
+    large.train(1, 2)
+    large.save(bucket, 2)
+    small.saver.load(small.sess, bucket, on_overflow="lru")
+    assert small.keys() == set(best([1, 2], "lru", 20))

@@ -182,6 +182,31 @@ def start_copies_alike_under_seeds_of_their_own():
         assert own.any() and np.array_equal(own, rows)
 
 
+def operated(folder):
+    """One rank's change stops both, and the next day starts from this one in smaller tables."""
+
+    def model_of(size):
+        ids = keras.Input((3,), dtype="int64")
+        both = [layers.Embedding(2, size, name=n, distribution_strategy=n) for n in ("MP", "DP")]
+        model = keras.Model(ids, keras.layers.Flatten()(both[0](ids) + both[1](ids)))
+        model.compile("sgd", "mse", run_eagerly=True)
+        for layer in both:
+            layer.params.upsert([0, 1], np.ones((2, 2)))
+        return model, both
+
+    for _ in range(2):  # The second run writes the same first rows, and resumes.
+        twins.fit(model_of(8)[0], callbacks=[Checkpoint(folder / "monday")])
+    checkpoint = Checkpoint(folder / "tuesday", start_from=folder / "monday", on_overflow="lfu")
+    model, both = model_of(2)
+    if mxrec.get_rank_id() == 1:
+        both[0].params.remove([1])
+    with pytest.raises(RuntimeError, match='"MP": the program has removed rows'):
+        twins.fit(model, callbacks=[checkpoint])
+    assert checkpoint.restore(model) == 0 and checkpoint.save(model) == 2
+    assert [layer.params.top(9)[0].numpy().tolist() for layer in both] == [[1, 0], [1, 0]]
+    assert sorted(mxrec.read_table(folder / "tuesday", "MP")[0]) == [0, 1]
+
+
 def on_each_rank(folder):
     start(log_level="WARNING")
     start_copies_alike_under_seeds_of_their_own()
@@ -208,6 +233,7 @@ def on_each_rank(folder):
             save()
     mxrec.keras.export_saved_model(model, folder / "export")
     outcomes = trained, outcome(keras.saving.load_model(folder / "whole.keras"))
+    operated(folder)
     return outcomes, followed(folder), own_steps
 
 
