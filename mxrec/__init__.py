@@ -58,12 +58,13 @@ _HOMES = {
     "read_changes": "mxrec.checkpoint",
     "read_table": "mxrec.checkpoint",
 }
-_PACKAGES = ("checkpoint", "distributed", "estimator", "keras", "serving")
+_PACKAGES = ("checkpoint", "distributed", "estimator", "feature_column", "keras", "serving")
 
 if TYPE_CHECKING:
     from mxrec import checkpoint as checkpoint
     from mxrec import distributed
     from mxrec import estimator as estimator
+    from mxrec import feature_column as feature_column
     from mxrec import keras as keras
     from mxrec import serving as serving
     from mxrec._api import *  # noqa: F403

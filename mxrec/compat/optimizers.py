@@ -31,16 +31,27 @@ _SPARSE_UPDATES = ("_resource_apply_sparse", "_apply_sparse")
 _DENSE_UPDATES = ("_resource_apply_dense", "_apply_dense")
 
 
-def wrap_optimizers(minimize: Wrapper, any_apply: Wrapper, base_apply: Wrapper) -> None:
+def wrap_optimizers(
+    minimize: Wrapper,
+    any_apply: Wrapper,
+    base_apply: Wrapper,
+    get_updates: Wrapper,
+    keras_apply: Wrapper,
+) -> None:
     """Wraps `minimize`, the base class's `apply_gradients`, and outside that every class's.
 
     A subclass may have an `apply_gradients` that never calls the base class's, as BERT's has.
-    Keras's optimizers get `any_apply` too, once the program has imported them.
+    Keras's optimizers get the last two, and `any_apply`, once the program has imported them.
     """
 
     def wrap_class(cls: type, **_: Any) -> None:
         if "apply_gradients" in vars(cls):
             wrap(cls, "apply_gradients", any_apply)
+
+    def wrap_keras(module: Any) -> None:
+        wrap(module.OptimizerV2, "get_updates", get_updates)
+        wrap(module.OptimizerV2, "apply_gradients", keras_apply)
+        wrap_class(module.OptimizerV2)
 
     wrap(Optimizer, "minimize", minimize)
     wrap(Optimizer, "apply_gradients", base_apply)
@@ -48,7 +59,7 @@ def wrap_optimizers(minimize: Wrapper, any_apply: Wrapper, base_apply: Wrapper) 
         wrap_class(cls)
     Optimizer.__init_subclass__ = classmethod(wrap_class)
     for name in _KERAS_MODULES:
-        wrapt.register_post_import_hook(lambda module: wrap_class(module.OptimizerV2), name)
+        wrapt.register_post_import_hook(wrap_keras, name)
 
 
 def _with_subclasses(cls: Any) -> Iterator[type]:
@@ -82,6 +93,11 @@ def _wrap_everywhere(name: str, function: Any, wrapper: Wrapper, spared: Any = N
         is_offered = path.startswith("tensorflow") and module is not spared
         if is_offered and getattr(module, "__dict__", {}).get(name) is function:
             wrap(module, name, wrapper)
+
+
+def name_of(optimizer: Any) -> str:
+    """Of one of `tf.train`'s optimizers or of Keras's."""
+    return optimizer.get_name() if hasattr(optimizer, "get_name") else optimizer._name
 
 
 def default_variables() -> list[Any]:

@@ -78,10 +78,10 @@ def from_table(spec: TableSpec) -> dict[str, Any]:
     config = {key: getattr(spec, key) for key in TABLE_KEYWORDS if key not in left_out}
     if spec.ssd_data_path is not None:
         config["ssd_data_path"] = OwnPath(spec.ssd_data_path)
-    return {**config, "initializer": _from_initializer(spec.initializer)}
+    return {**config, "initializer": from_initializer(spec.initializer)}
 
 
-def _from_initializer(initializer: Any) -> Any:
+def from_initializer(initializer: Any) -> Any:
     if not callable(initializer):
         return np.asarray(initializer, float).tolist()
     name = type(initializer).__name__

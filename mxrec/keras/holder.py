@@ -184,7 +184,7 @@ def kept_by(layer: keras.layers.Layer) -> dict[str, TableHolder]:
         tables = [each for each in _parts(value, set()) if isinstance(each, StaticEmbTable)]
         for index, table in enumerate(each for each in tables if inner_of(each).graph is None):
             holder = kept[f"{attribute}_table_{index}"] = TableHolder.of(table)
-            if not holder.users and layer.name in table.name and _has_automatic_name(layer):
+            if not holder.users and layer.name in table.name and has_automatic_name(layer):
                 holder.is_named = False
     if kept:
         _kept[layer] = kept
@@ -222,7 +222,7 @@ def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
             yield from _parts(item, seen)
 
 
-def _has_automatic_name(layer: keras.layers.Layer) -> bool:
+def has_automatic_name(layer: keras.layers.Layer) -> bool:
     """Keras names a layer by its class and a number."""
     stem = re.sub(r"_\d+$|_", "", layer.name)
     return stem == type(layer).__name__.replace("_", "").lower()

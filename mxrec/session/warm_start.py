@@ -19,6 +19,7 @@ from mxrec.checkpoint.load.matching import Matching
 from mxrec.checkpoint.manager import CheckpointManager
 from mxrec.compat import savers
 from mxrec.config import checks
+from mxrec.embedding.table import proxies
 from mxrec.embedding.table.shards import is_initialized
 from mxrec.embedding.table.table import StaticEmbTable, inner_of
 from mxrec.session import coverage
@@ -53,11 +54,13 @@ def _warm_start(
     graph = tf.get_default_graph()
     tables = coverage.tables_in(graph)
     for table in tables:
-        if _names(table) & set(vocabularies or ()):
+        proxy = proxies.in_graph(graph).get(inner_of(table))
+        if any(name in (vocabularies or ()) for name in [*_names(table), proxy and proxy.name]):
             raise ValueError(
                 f"{checks.about(table.name)}it is keyed by raw ids and has no vocabulary, so leave "
                 "it out of var_name_to_vocab_info"
             )
+    before = proxies.initial_values(graph) if tables else {}
     if tables or coverage.estimator_options(graph):
         # A string picks among trainable variables, and a list among all, optimizers' included.
         listed = chosen if isinstance(chosen, list) else []
@@ -75,6 +78,8 @@ def _warm_start(
         source = _plan(source, taken, stored, with_state).local
     with savers.variables_only():
         stock(source, chosen, vocabularies, renamed)
+    if before:
+        _follow_proxies(ckpt_to_initialize_from, before, taken, stored, with_state)
 
 
 def _init_from_checkpoint(stock: Callable[..., None], source: Any, assignment_map: Any) -> None:
@@ -100,9 +105,34 @@ def _init_from_checkpoint(stock: Callable[..., None], source: Any, assignment_ma
                 )
     if _has_all([target for _, target in rest], tf.trainable_variables()):
         taken.update(tables)
+    before = proxies.initial_values(tf.get_default_graph())
     stock(source, dict(rest) if isinstance(assignment_map, Mapping) else rest)
     if taken:
         _plan(source, [table for table in tables if table in taken], stored, ())
+    _follow_proxies(source, before, taken, stored, ())
+
+
+def _follow_proxies(
+    source: Any,
+    before: Mapping[Any, tf.Tensor],
+    taken: Collection[StaticEmbTable],
+    stored: Collection[str],
+    with_state: Collection[StaticEmbTable],
+) -> None:
+    """A column's table comes from where its proxy does, unless the call has named another source.
+
+    `taken` and `stored` are what has been planned already, and `before` is from before the call.
+    """
+    graph = tf.get_default_graph()
+    found = {n: old for n, old in proxies.warm_started(graph, before).items() if n not in stored}
+    renamed = {name: former for name, former in found.items() if name != former}
+    tables = [
+        table
+        for table in coverage.tables_in(graph)
+        if table.name in renamed or (table.name in found and table not in taken)
+    ]
+    if tables:
+        _plan(source, tables, renamed, with_state)
 
 
 def _plan(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import os
 import re
 from typing import Any, NoReturn
@@ -20,7 +21,7 @@ def chosen_keras() -> Any:
         _refuse(f"this is TensorFlow {tf.__version__}")
     if _release(tf.__version__) < _FIRST_WITH_KERAS_3:
         return tf.keras
-    if os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True"):
+    if _asks_for_keras_2():
         try:
             return importlib.import_module("tf_keras")
         except ImportError:
@@ -31,6 +32,17 @@ def chosen_keras() -> Any:
     if keras.backend.backend() != "tensorflow":
         _refuse(f'the back end of Keras is "{keras.backend.backend()}"')
     return keras
+
+
+def has_keras_2() -> bool:
+    """Whether `chosen_keras` would give Keras 2. It imports none."""
+    if _release(tf.__version__) < _FIRST_WITH_KERAS_3:
+        return _release(tf.__version__) >= _OLDEST_TENSORFLOW
+    return _asks_for_keras_2() and importlib.util.find_spec("tf_keras") is not None
+
+
+def _asks_for_keras_2() -> bool:
+    return os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
 
 
 def _refuse(fault: str) -> NoReturn:

@@ -20,6 +20,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec import compat
 from mxrec.backends.interface import Rule
+from mxrec.compat.optimizers import name_of
 from mxrec.compat.scratch import only_if
 from mxrec.embedding.table.graphs import graph_dictionary
 from mxrec.embedding.table.table import InnerTable
@@ -104,7 +105,7 @@ def check(table: InnerTable, optimizer: Any, rule: Rule, by_default: bool = Fals
     standing = _standing(table)
     if standing.optimizer in (None, optimizer) or not (by_default or standing.is_claimed):
         return
-    check_rule(table, optimizer.get_name(), rule)
+    check_rule(table, name_of(optimizer), rule)
     if rule.vectors or rule.scalars or rule.runs > 1:
         raise ValueError(
             f"{table.about}another optimizer object trains it already, and a table keeps the state "

@@ -1,8 +1,9 @@
-"""Makes `tf.train`'s optimizers treat a table as they treat a variable.
+"""Makes stock optimizers treat a table of a session's graph as they treat a variable.
 
 Three wraps do that, from the outside in:
 
-- `minimize` adds the tables to the default `var_list`.
+- `minimize` adds the tables to the default `var_list`, and puts those of feature columns in the
+  place of their proxies in any other. So does `get_updates`, which is Keras's `minimize`.
 - The outermost `apply_gradients`, of whatever class, looks after the ranks and guards the update
   against a table that has no optimizer.
 - The base class's `apply_gradients` trains the rows whose gradients have come through to it.
@@ -23,13 +24,14 @@ from typing import Any, Callable, Iterator, Sequence
 import tensorflow.compat.v1 as tf
 
 from mxrec import compat
-from mxrec.compat import optimizers
+from mxrec.compat import legacy_optimizers, optimizers
 from mxrec.embedding.lookup import taps
 from mxrec.embedding.lookup.embeddings import LOCAL_EMBEDDING_COLLECTION, source_of
 from mxrec.embedding.optimizers import claims, gradients, norms, restarts, trials
 from mxrec.embedding.optimizers.base import SparseOptimizer
 from mxrec.embedding.optimizers.gradients import Pair
 from mxrec.embedding.optimizers.stock_rules import Trainer, Trainers
+from mxrec.embedding.table import proxies
 from mxrec.embedding.table.registry import EMBEDDING_TABLE_COLLECTION
 from mxrec.embedding.table.sets import update_tables
 from mxrec.embedding.table.table import InnerTable
@@ -53,9 +55,14 @@ class _Call:
 
     sums_over_ranks: bool = False
     has_chosen: bool = False  # Whether `minimize` has chosen the tables.
+    by_proxy: set[InnerTable] = dataclasses.field(default_factory=set)  # If it had a `var_list`.
     by_default: set[InnerTable] = dataclasses.field(default_factory=set)
     refusals: dict[InnerTable, str] = dataclasses.field(default_factory=dict)
     is_applying: bool = False
+
+    @property
+    def chooses(self) -> bool:
+        return self.has_chosen or bool(self.by_proxy)
 
 
 class _Thread(threading.local):
@@ -67,7 +74,7 @@ _thread = _Thread()
 
 @functools.lru_cache(maxsize=None)
 def install() -> None:
-    optimizers.wrap_optimizers(_minimize, _apply, _apply_in_base_class)
+    optimizers.wrap_optimizers(_minimize, _apply, _apply_in_base_class, _get_updates, _apply_keras)
     optimizers.wrap_norms(norms.global_norm, norms.clip_by_norm)
     optimizers.wrap_gradients(_gradients)
     restarts.install()
@@ -105,29 +112,59 @@ def _minimize(minimize: Callable[..., Any], optimizer: Any, args: Any, kwargs: A
     graph = _graph_with_tables([given["loss"]])
     if graph is None or trials.is_rehearsing():
         return minimize(*args, **kwargs)
-    chooses = given.get("var_list") is None and not callable(given["loss"])
-    call = _Call(has_chosen=chooses)
-    if chooses or state.current().size > 1:
+    loss, listed = given["loss"], given.get("var_list")
+    call = _Call(has_chosen=listed is None and not callable(loss))
+    if listed is not None and not callable(loss):
+        call.by_proxy = _by_proxy(graph, listed)
+    if call.has_chosen or call.by_proxy or state.current().size > 1:
         manner = trials.manner_of(optimizer, (tf.train.Optimizer, SparseOptimizer))
         call.sums_over_ranks = state.current().size > 1 and not manner.may_reduce
     with graph.as_default(), _calling(call):
-        embeddings = _choose(call, optimizer, manner, given["loss"]) if chooses else []
+        embeddings = _choose(call, optimizer, manner, loss) if call.chooses else []
         if embeddings:
-            given["var_list"] = optimizers.default_variables() + embeddings
+            variables = optimizers.default_variables() if listed is None else listed
+            given["var_list"] = _with_embeddings(graph, variables, embeddings)
         return minimize(**given)
 
 
+def _get_updates(get_updates: Callable[..., Any], optimizer: Any, args: Any, kwargs: Any) -> Any:
+    loss, listed = inspect.signature(get_updates).bind(*args, **kwargs).arguments.values()
+    graph = _graph_with_tables([loss])
+    if graph is None:
+        return get_updates(*args, **kwargs)
+    # A subclass, such as Horovod's, may reduce gradients itself.
+    sums = state.current().size > 1 and bool(compat.library_classes(optimizer))
+    call = _Call(sums_over_ranks=sums, by_proxy=_by_proxy(graph, listed))
+    with graph.as_default(), _calling(call):
+        manner = trials.Manner((optimizer,))
+        embeddings = _choose(call, optimizer, manner, loss) if call.chooses else []
+        return get_updates(loss, _with_embeddings(graph, listed, embeddings))
+
+
+def _by_proxy(graph: tf.Graph, listed: Any) -> set[InnerTable]:
+    """The tables that a list of variables has by their proxies, and not by their embeddings."""
+    listed = tf.nest.flatten(listed)
+    named = {source.table for source in filter(None, map(source_of, listed))}
+    return proxies.tables_among(graph, listed) - named
+
+
+def _with_embeddings(graph: tf.Graph, variables: Any, embeddings: list[tf.Tensor]) -> list[Any]:
+    return proxies.without_proxies(graph, tf.nest.flatten(variables)) + embeddings
+
+
 def _choose(call: _Call, optimizer: Any, manner: trials.Manner, loss: tf.Tensor) -> list[tf.Tensor]:
-    """The embeddings that a `minimize` with no `var_list` trains."""
-    is_ours = any(isinstance(each, SparseOptimizer) for each in manner.appliers)
+    """The embeddings that a `minimize` trains although its `var_list` does not have them."""
+    is_ours = call.has_chosen and any(isinstance(x, SparseOptimizer) for x in manner.appliers)
     tables = {
         table: embeddings
         for table, embeddings in _lookups().items()
+        if call.has_chosen or table in call.by_proxy
         if is_ours or claims.is_claimed_by(table, manner.appliers) or not claims.is_claimed(table)
     }
     used = set(ancestors([loss])) if tables else set()
     chosen = []
     for table, embeddings in tables.items():
+        _refuse_penalty(table, used)
         embeddings = [each for each in embeddings if each.op in used]
         if embeddings and manner.obstacle:
             call.refusals[table] = (
@@ -139,6 +176,17 @@ def _choose(call: _Call, optimizer: Any, manner: trials.Manner, loss: tf.Tensor)
             chosen += embeddings
             call.by_default.update([] if claims.is_claimed(table) else [table])
     return chosen
+
+
+def _refuse_penalty(table: InnerTable, used: set[tf.Operation]) -> None:
+    """`used` is what the loss is computed from."""
+    proxy = proxies.in_graph(table.graph).get(table)
+    if proxy is not None and proxy.variable.op in used and table.regularizer is None:
+        raise ValueError(
+            f'{table.about}the loss reads its variable "{proxy.name}", which holds no rows. For a '
+            "penalty on the rows, give the column a regularizer, and add "
+            "tf.losses.get_regularization_loss() to the loss"
+        )
 
 
 def _with_pairs(args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
@@ -165,19 +213,24 @@ def _apply(apply: Callable[..., Any], optimizer: Any, args: Any, kwargs: Any) ->
 
     with graph.as_default(), _calling(dataclasses.replace(call, is_applying=True)):
         rows, variables = gradients.split(pairs)
-        if call.has_chosen:  # Some wrappers take no gradient that is None.
+        if call.chooses:  # Some wrappers take no gradient that is None.
             pairs = [pair for pair in pairs if pair[0] is not None or source_of(pair[1]) is None]
         if call.sums_over_ranks and any(gradient is not None for gradient, _ in variables):
             pairs = minimizing.sum_gradients(pairs)
             minimizing.take_from_first_rank(optimizers.default_variables())
         # A program that names some tables has left out the others on purpose.
-        tables = [*call.by_default, *call.refusals] if rows or call.has_chosen else _lookups()
+        if call.has_chosen or any(gradients.table_of(e) not in call.by_proxy for _, e in rows):
+            tables = [*call.by_default, *call.refusals]
+        else:
+            spared = proxies.left_out(graph, (v for _, v in variables)) - call.by_proxy
+            tables = [table for table in _lookups() if table not in spared]
         at_risk = [table for table in tables if not claims.is_trained(table)]
         gates = [_gate("mxrec_guard")] if at_risk else []
         with tf.control_dependencies(gates), branching.applying(graph):
             update = apply(pairs, *args, **kwargs)
         for table in at_risk:
-            if not claims.is_trained(table) and (table in call.refusals or not call.has_chosen):
+            was_offered = call.has_chosen or table in call.by_proxy
+            if not claims.is_trained(table) and (table in call.refusals or not was_offered):
                 claims.guard(table, gates[0], call.refusals.get(table, table.about + _UNTRAINED))
         return _checked_for_drift(update, pairs)
 
@@ -192,7 +245,12 @@ def _gradients(stock: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any
     if graph is None or not all(isinstance(x, compat.Variable) and x.trainable for x in xs):
         return found
     with graph.as_default():
-        untrained = {t: own for t, own in _lookups().items() if not claims.is_trained(t)}
+        spared = proxies.left_out(graph, xs)
+        untrained = {
+            table: own
+            for table, own in _lookups().items()
+            if not claims.is_trained(table) and table not in spared
+        }
         used = set(ancestors(y for y in ys if isinstance(y, tf.Tensor))) if untrained else set()
         at_risk = [table for table, own in untrained.items() if any(e.op in used for e in own)]
         if not at_risk:
@@ -251,12 +309,22 @@ def _apply_in_base_class(apply: Callable[..., Any], optimizer: Any, args: Any, k
         if variables:
             update = apply(**{**given, "grads_and_vars": variables})
         else:
-            update = _count_step(
-                given.get("global_step"), given.get("name") or optimizer.get_name()
-            )
+            name = given.get("name") or optimizers.name_of(optimizer)
+            update = _count_step(given.get("global_step"), name)
     _train_rows(call, optimizer, work, gate)
     claims.excuse({gradients.table_of(embedding) for _, embedding in rows} - call.by_default)
     return update
+
+
+def _apply_keras(apply: Callable[..., Any], optimizer: Any, args: Any, kwargs: Any) -> Any:
+    """Keras clips within `apply_gradients`, where the rows' gradients do not come."""
+    if _thread.call is None:
+        return apply(*args, **kwargs)
+    pairs, args, kwargs = _with_pairs(args, kwargs)
+    if not gradients.split(pairs)[0]:
+        return apply(pairs, *args, **kwargs)
+    with legacy_optimizers.clipping_first(optimizer, pairs) as clipped:
+        return _apply_in_base_class(apply, optimizer, (clipped, *args), kwargs)
 
 
 @contextlib.contextmanager
@@ -278,7 +346,7 @@ def _trainers(
     for table in dict.fromkeys(gradients.table_of(embedding) for _, embedding in rows):
         own = [pair for pair in rows if gradients.table_of(pair[1]) is table]
         with _refusing(call, table):
-            for entries in gradients.by_table(optimizer.get_name(), own).values():
+            for entries in gradients.by_table(optimizers.name_of(optimizer), own).values():
                 work[table] = trainers.of(table), entries
     for table, (trainer, _) in work.items():
         claims.check(table, optimizer, trainer.rule, table in call.by_default)
@@ -289,6 +357,9 @@ def _train_rows(
     call: _Call, optimizer: Any, work: dict[InnerTable, tuple[Trainer, Any]], gate: tf.Operation
 ) -> None:
     def update(trainer: Trainer, tables: gradients.ByTable) -> tf.Operation:
+        if trainer.factor is not None:
+            factor = trainer.factor()
+            tables = {t: [(context, factor * g) for context, g in own] for t, own in tables.items()}
         return tf.group(update_tables(trainer.rule, trainer.numbers, tables))
 
     claimed: dict[Trainer, gradients.ByTable] = {}

@@ -1,17 +1,20 @@
-"""The rule by which one of `tf.train`'s optimizers, or a subclass, trains rows."""
+"""The rule by which a stock optimizer, or a subclass, trains rows in a session's graph."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
 from mxrec import compat
 from mxrec.backends.interface import Rule
-from mxrec.compat import optimizers
+from mxrec.compat import legacy_optimizers, optimizers
 from mxrec.embedding.optimizers import shadow, trials
 from mxrec.embedding.optimizers.base import TWINS, SparseOptimizer
+from mxrec.embedding.optimizers.keras_kernels import Arguments, kernel_for
 from mxrec.embedding.table.table import InnerTable
+from mxrec.runtime import state
 
 Steps = Callable[[], tf.Tensor]
 
@@ -26,6 +29,7 @@ class Trainer(NamedTuple):
     rule: Rule
     numbers: Callable[[Steps], Sequence[Any]]
     shares_state: bool  # Whether it may have such state, which only its own update advances.
+    factor: Callable[[], tf.Tensor] | None = None  # Gives what the gradient is multiplied by first.
 
 
 class Trainers:
@@ -37,6 +41,10 @@ class Trainers:
 
     def of(self, table: InnerTable) -> Trainer:
         """Raises a `ValueError` that names the optimizer, if it cannot train rows."""
+        if not isinstance(self._optimizer, tf.train.Optimizer):
+            if None not in self._made:
+                self._made[None] = _of_keras(table, self._optimizer)
+            return self._made[None]
         twin = TWINS.get(type(self._optimizer))
         dim = None if twin else table.spec.dimension
         if dim not in self._made:
@@ -81,6 +89,37 @@ class Trainers:
         copy = optimizers.copied(self._optimizer, private, keep_shared=True)
         optimizers.set_slots(copy, rows, slots)
         return optimizers.update_all_rows(copy, rows, gradient)
+
+
+class _KerasArguments(Arguments):
+    def now(self, name: str) -> float:
+        return legacy_optimizers.initial_argument(self.optimizer, name)
+
+
+def _of_keras(table: InnerTable, optimizer: Any) -> Trainer:
+    """For one of Keras's legacy optimizers, which TensorFlow 2's canned Estimators use."""
+    kernel = None
+    if compat.library_classes(optimizer):
+        kernel = kernel_for(_KerasArguments(optimizer, is_legacy=True))
+    refusal = f"{table.about}Keras's {type(optimizer).__name__} cannot train its rows in a session"
+    if kernel is None:
+        raise ValueError(
+            f"{refusal}. Use Keras's own SGD, Adagrad, Adadelta, Adam without amsgrad, RMSprop or "
+            "Ftrl, or any optimizer of tf.train"
+        )
+    for option in legacy_optimizers.clippings(optimizer):
+        if state.current().size > 1:
+            raise ValueError(f"{refusal} with {option} on several ranks; leave that out")
+        if option not in ("clipnorm", "global_clipnorm"):
+            raise ValueError(f"{refusal} with {option}; use clipnorm")
+    rule, numbers, rate_in_gradient = kernel
+    rate = functools.partial(legacy_optimizers.present_rate, optimizer)
+    return Trainer(
+        rule,
+        lambda _: numbers(rate(), tf.convert_to_tensor(optimizer.iterations)),
+        True,
+        rate if rate_in_gradient else None,
+    )
 
 
 def _correction(first_power: tf.Tensor, second_power: tf.Tensor) -> tf.Tensor:
