@@ -13,11 +13,14 @@ from tests.driver import run_fails
 from tests.environment import ROOT
 
 RETIRED = set(re.findall(r'{"(Mxrec\w+)"', (ROOT / "cpp/ops/retired_ops.cc").read_text()))
+# See servers/test_ops.py.
+ON_SERVERS = ("pack_messages", "unpack_messages", "require_access", "has_access", "call_shard")
 OPS = sorted(
     name[len("mxrec_") :]
     for name in dir(ops)
     if name.startswith("mxrec_") and not name.endswith("_eager_fallback")
     if not name.startswith("mxrec_cached_")  # See table/test_cached_ops.py.
+    if name not in ON_SERVERS
     if name.title().replace("_", "") not in RETIRED
 )
 ON_SETS = {

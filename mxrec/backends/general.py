@@ -13,7 +13,7 @@ from typing import Any, Callable, Sequence
 import tensorflow.compat.v1 as tf
 
 from mxrec import compat
-from mxrec.backends.interface import Change, Rule
+from mxrec.backends.interface import Rule
 from mxrec.config.table_spec import ShardSpec
 from mxrec.runtime import scopes
 from mxrec.runtime.ascend import adapter
@@ -52,15 +52,17 @@ def _obstacle(spec: ShardSpec) -> str:
     return ""
 
 
-def exclusively(changes: Sequence[Change], update: Callable[[], Any]) -> tf.Operation | None:
-    """Builds `update` under the session's one mutex for general rules.
+def exclusively(
+    changes: Sequence[Any], update: Callable[[], Any], mutex: str = "mxrec_general_rules"
+) -> tf.Operation | None:
+    """Builds `update` under a mutex, by default the session's one for general rules.
 
     It takes the mutex only once the changes are there. A holder that had to wait for another rank
     could block the update which that rank is waiting for.
     """
     ready = [each for each in tf.nest.flatten(list(changes)) if isinstance(each, tf.Tensor)]
     with scopes.host(), tf.control_dependencies(ready):
-        lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name="mxrec_general_rules"))
+        lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name=mutex))
     try:
         with tf.control_dependencies([lock]):
             done = update()

@@ -26,7 +26,7 @@ def scratch(value: Any) -> Any:
     value = tf.convert_to_tensor(value)
     if tf.executing_eagerly():
         return Variable(value, trainable=False)
-    name = unique_name("scratch")
+    name = unique_name(f"scratch_{value.dtype.name}")  # Workers share a parameter server's names.
     handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=name)
     with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=value)]):
         filled = tf.identity(handle, name)

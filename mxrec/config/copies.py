@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Mapping
 
 from mxrec.config import checks, launcher, text
@@ -27,7 +28,7 @@ def check(layout: launcher.Layout, environ: Mapping[str, str], sets_device: bool
     intended = checks.choice(f"the environment variable {_SWITCH}", switch, ("0", "1")) == "1"
     # A cluster may give every step MPI's variables, also one whose only task is another launcher.
     by_mpi = layout.size > 1 or (layout.launcher and not layout.by_srun)
-    found = None if by_mpi else _find(environ)
+    found = None if by_mpi or _has_parameter_servers(environ) else _find(environ)
     if found is None:
         return
     name, count, command = found
@@ -41,8 +42,17 @@ def check(layout: launcher.Layout, environ: Mapping[str, str], sets_device: bool
         )
     if not intended:
         raise RuntimeError(
-            f"{problem} and would train alone. {remedy}. For separate jobs, set {_SWITCH}=1"
+            f"{problem} and would train alone. {remedy}. For separate jobs, set {_SWITCH}=1. "
+            "Set it in a cluster with parameter servers too, unless TF_CONFIG has those"
         )
+
+
+def _has_parameter_servers(environ: Mapping[str, str]) -> bool:
+    """The tasks of such a cluster are one job, whatever has started them."""
+    try:
+        return bool(json.loads(environ["TF_CONFIG"])["cluster"]["ps"])
+    except (KeyError, TypeError, ValueError):
+        return False
 
 
 def _find(environ: Mapping[str, str]) -> tuple[str, int, str] | None:

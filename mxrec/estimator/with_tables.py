@@ -221,7 +221,7 @@ class Estimator(WithTables, tf.estimator.Estimator):
         quantize: as for `WithTables`.
 
     Raises:
-      ValueError: an argument is wrong, or the config has parameter servers or a strategy.
+      ValueError: an argument is wrong, or the config has a strategy, or workers and no server.
 
     >>> import mxrec.estimator
     >>> def model_fn(features, mode):

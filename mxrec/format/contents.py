@@ -113,13 +113,23 @@ class Restore(abc.ABC):
 
 
 class Contents(abc.ABC):
-    """One shard in one session.
+    """One shard in one session or, on parameter servers, all of a table's.
 
     Attributes:
       serial: a number that no other shard of this process has.
     """
 
     serial: int
+
+    def shards(self) -> list[Contents]:
+        """Each shard by itself, for snapshots and restores."""
+        return [self]
+
+    def reserve(self) -> None:  # noqa: B027 (optional)
+        """Keeps other tasks from using the shards, until `release` or this one's next training."""
+
+    def release(self) -> None:  # noqa: B027 (optional)
+        """Lets other tasks use the shards."""
 
     @abc.abstractmethod
     def is_just_loaded(self) -> bool:

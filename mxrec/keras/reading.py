@@ -15,6 +15,7 @@ from mxrec.embedding.lookup.plans import Plan
 from mxrec.embedding.lookup.reader import Query, Reader, answer, is_substituted
 from mxrec.keras import inputs, replicas, running
 from mxrec.runtime import tensors
+from mxrec.sharding.strategies import check_strategy
 
 WANTED_IDS = 'int64, int32 or strings, as from keras.Input(shape, dtype="int64")'
 
@@ -104,7 +105,7 @@ def check_context(prefix: str, ids: Any = None) -> None:
             f"{prefix}Keras layers need eager execution; in a session's graph, use "
             "mxrec.get_embedding_table and mxrec.embedding_lookup"
         )
-    replicas.check(prefix)
+    check_strategy(prefix)
     if IS_KERAS_3 and models.is_in_tf_keras_model(ids):
         raise RuntimeError(
             f"{prefix}it is a layer of Keras 3, in a model of Keras 2 (tf_keras); set "

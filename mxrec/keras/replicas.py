@@ -11,24 +11,12 @@ from mxrec.backends.interface import Expansion, Request
 from mxrec.embedding.lookup.penalties import DistinctRows
 from mxrec.embedding.lookup.reader import Query, Read, clip_rows, substituting
 from mxrec.embedding.table.sets import look_up_tables
-from mxrec.runtime import state
 
 Result = TypeVar("Result")
 
 
 def count() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
-
-
-def check(prefix: str) -> None:
-    strategy = tf.distribute.get_strategy()
-    mirrored = isinstance(strategy, tf.distribute.MirroredStrategy)
-    if count() > 1 and (not mirrored or state.current().size > 1):
-        raise RuntimeError(
-            f"{prefix}of the tf.distribute strategies, only a MirroredStrategy in a job of one "
-            f"process can use it, got {type(strategy).__name__} with {count()} replicas. Start one "
-            "process for each with mpiexec"
-        )
 
 
 def once(function: Callable[[list[Any]], Result], own: Any) -> Result:

@@ -7,7 +7,7 @@ from typing import Iterator
 
 import numpy as np
 
-from mxrec.embedding.table.shards import shard_of
+from mxrec.embedding.table.shards import shard_numbers, shard_of
 from mxrec.embedding.table.table import InnerTable
 from mxrec.format.contents import Contents
 from mxrec.io import signals
@@ -23,9 +23,12 @@ def _chunk_rows(table: InnerTable) -> int:
 
 def write_shard(table: InnerTable, contents: Contents, stem: Path) -> None:
     """Leaves this rank's ids and rows in files named after `stem`, for `merge_shards`."""
-    shard, _ = shard_of(table)
-    if shard != world.communicator().rank:  # A copy of rank 0's.
-        return
+    if shard_of(table)[0] == world.communicator().rank:  # If not, it is a copy of rank 0's.
+        for shard, own in zip(shard_numbers(table), contents.shards()):
+            _write(table, shard, own, stem)
+
+
+def _write(table: InnerTable, shard: int, contents: Contents, stem: Path) -> None:
     base = contents.base()
     ids, rows, saved_as = (Path(f"{stem}.{shard}.{part}") for part in ("ids", "rows", "save"))
     with contents.snapshot() as snapshot, ids.open("wb") as of_ids, rows.open("wb") as of_rows:

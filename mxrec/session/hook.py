@@ -26,6 +26,7 @@ from mxrec.runtime.ranks import lockstep
 from mxrec.runtime.ranks.stopping import stop_requested
 from mxrec.session import coverage, stock_savers, warm_start
 from mxrec.session.pairs import leave_unloaded
+from mxrec.sharding.servers.store import ServerStore
 
 _LOG = logging.getLogger("mxrec")
 
@@ -41,7 +42,7 @@ class CheckpointHook(tf.train.SessionRunHook):
 
     A new session goes on from the step that was saved last, if there is one, and a session that
     ends well saves its last step. The graph needs a global step. Put this hook before any that
-    reads it.
+    reads it. On parameter servers it acts on the chief alone.
 
     Args:
       checkpoint_dir: the folder, as a path or a URL.
@@ -118,8 +119,17 @@ class CheckpointHook(tf.train.SessionRunHook):
             inner_of(table).rule is not None for table in tables
         )
         self._dense_saver = tf.train.Saver(max_to_keep=None)
+        stores = [inner_of(table).store for table in self._tables]
+        self._on_servers = [store for store in stores if isinstance(store, ServerStore)]
+        # Workers must wait until this hook has restored the tables, so it opens them itself.
+        self._openers = [store.opener for store in self._on_servers]
+        listed = tf.get_collection_ref(tf.GraphKeys.TABLE_INITIALIZERS)
+        listed[:] = [op for op in listed if not any(op is each for each in self._openers)]
 
     def after_create_session(self, session: tf.Session, coord: Any) -> None:
+        self._is_chief = all(store.contents(session).is_chief() for store in self._on_servers[:1])
+        if not self._is_chief:
+            return
         if self._save_on_sigterm:
             stop_requested()  # From here on, SIGTERM does not end the process.
         found = self._step(session)
@@ -129,6 +139,8 @@ class CheckpointHook(tf.train.SessionRunHook):
                 self._restore(session, step, found)
         if step is None:
             self._start(session, found)
+        if self._openers:
+            session.run(self._openers)
         self._seen_step = self._saved_step = self._step(session)
         self._saved_time = time.monotonic()
 
@@ -146,6 +158,8 @@ class CheckpointHook(tf.train.SessionRunHook):
             self._save(session, found)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
+        if not self._is_chief:
+            return
         # Fetched with the run itself, the step could be the one before or after its increment.
         step = self._step(run_context.session)
         stopping = self._save_on_sigterm and stop_requested()
@@ -158,9 +172,8 @@ class CheckpointHook(tf.train.SessionRunHook):
         self._seen_step = step
 
     def end(self, session: tf.Session) -> None:
-        step = self._step(session)
-        if step != self._saved_step:
-            self._save(session, step)
+        if self._is_chief and self._step(session) != self._saved_step:
+            self._save(session, self._step(session))
 
     def _step(self, session: tf.Session) -> int:
         return int(session.run(self._global_step))

@@ -18,6 +18,7 @@ from mxrec.compat import estimator_internals
 from mxrec.config import checks
 from mxrec.embedding.lookup import modes, reader
 from mxrec.embedding.lookup.embeddings import get_sparse_embedding, source_of
+from mxrec.embedding.table.table import inner_of
 from mxrec.serving.layouts import Options
 from mxrec.session import coverage
 from mxrec.session.estimator_export import Export
@@ -40,13 +41,28 @@ def saver_of(spec: Any) -> Any:
 
 
 def check_config(config: Any) -> None:
-    is_spread = config.num_worker_replicas > 1 or config.num_ps_replicas
-    if is_spread or config.train_distribute or config.eval_distribute:
+    strategy = config.train_distribute or config.eval_distribute
+    if strategy:
         raise ValueError(
-            "with parameter servers, several workers or a tf.distribute strategy, each would have "
-            "tables of its own; leave those out of TF_CONFIG and the RunConfig, and start one "
-            "process for each rank with mpiexec"
+            f"an Estimator with tables cannot use a {type(strategy).__name__}; leave it out of the "
+            "RunConfig, and give TF_CONFIG ps tasks or start one process for each rank with mpiexec"
         )
+    if config.num_worker_replicas > 1 and not config.num_ps_replicas:
+        raise ValueError(
+            "with several workers and no parameter server, each would have tables of its own; add "
+            "ps tasks to TF_CONFIG, or leave that out and start one process for each rank with "
+            "mpiexec"
+        )
+
+
+def _require_servers(graph: tf.Graph) -> None:
+    for table in map(inner_of, coverage.tables_in(graph)):
+        if not table.servers:
+            raise ValueError(
+                f"{table.about}TF_CONFIG has ps tasks, but a variable in its place would not go to "
+                "them, so each worker would train a table of its own. Make it outside "
+                "tf.device(None) and colocation, and leave the RunConfig's device_fn out"
+            )
 
 
 def _scope_of(mode: str) -> ContextManager[None]:
@@ -73,6 +89,8 @@ def _build_model(stock: Callable[..., Any], estimator: Any, args: Any, kwargs: A
     has_tables = bool(coverage.tables_in(graph))
     if has_tables:
         check_config(estimator.config)
+        if mode == tf.estimator.ModeKeys.TRAIN and estimator.config.num_ps_replicas and not export:
+            _require_servers(graph)
     if export is None or not (has_tables or export.options != _PLAIN):
         return spec
     own = saver_of(spec) or tf.train.Saver(sharded=True)

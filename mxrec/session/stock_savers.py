@@ -126,7 +126,7 @@ def _require_no_state(tables: Sequence[StaticEmbTable], sess: tf.Session) -> Non
     """Variables would keep their present slots, but a load replaces a row with its state."""
     for table in (inner for inner in map(inner_of, tables) if is_initialized(inner, sess)):
         unloaded = contextlib.suppress(tf.errors.FailedPreconditionError)
-        with unloaded, table.store.contents(sess).snapshot() as snapshot:
+        with unloaded, table.store.contents(sess).shards()[0].snapshot() as snapshot:
             if snapshot.progress.first_state and snapshot.progress.counters["step"]:
                 raise ValueError(
                     f"{table.about}this saver leaves the optimizer's state as it is, but rows "

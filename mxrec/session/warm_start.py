@@ -24,6 +24,7 @@ from mxrec.embedding.table.shards import is_initialized
 from mxrec.embedding.table.table import StaticEmbTable, inner_of
 from mxrec.session import coverage
 from mxrec.session.warm_source import WarmSource
+from mxrec.sharding.servers.store import ServerStore
 
 # Of `(tables, source)`. A meta graph leaves out a collection whose key is no string.
 _PLANNED = ("mxrec", "warm starts")
@@ -162,16 +163,22 @@ def _run(stock: Callable[..., Any], sess: tf.Session, args: Any, kwargs: Any) ->
     if planned and not (ordering_lock.is_held() or getattr(_thread, "starting", False)):
         _thread.starting = True
         try:
-            _start_tables(sess, planned)
+            _start_tables(sess, planned, args[0] if args else kwargs["fetches"])
         finally:
             _thread.starting = False
     return result
 
 
-def _start_tables(sess: tf.Session, planned: Sequence[Any]) -> None:
+def _start_tables(sess: tf.Session, planned: Sequence[Any], fetches: Any) -> None:
+    def is_due(table: StaticEmbTable) -> bool:
+        store = inner_of(table).store
+        if isinstance(store, ServerStore):  # A worker's session finds it initialized too.
+            return store.is_initialized_by(fetches)
+        return is_initialized(inner_of(table), sess)
+
     started = _started.setdefault(sess, set())
     for tables, source in reversed(planned):  # The last call wins, as for a variable.
-        ready = [t for t in tables if t.name not in started and is_initialized(inner_of(t), sess)]
+        ready = [t for t in tables if t.name not in started and is_due(t)]
         if ready:
             source.load(ready, sess)
             cancel(sess, ready)

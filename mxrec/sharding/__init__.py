@@ -1,1 +1,1 @@
-"""Spreads a table over several ranks, behind the interface of one store."""
+"""Spreads a table over several ranks or parameter servers, behind the interface of one store."""

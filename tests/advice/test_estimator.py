@@ -107,9 +107,9 @@ def test_a_changed_model(make):
 
 
 def test_run_configs(make):
-    hosts = {"chief": ["127.0.0.1:1"], "ps": ["127.0.0.1:2"]}
+    hosts = {"chief": ["127.0.0.1:1"], "worker": ["127.0.0.1:2"]}
     cluster = json.dumps({"cluster": hosts, "task": {"type": "chief", "index": 0}})
-    with mock.patch.dict(os.environ, TF_CONFIG=cluster), advised("leave those out of TF_CONFIG"):
+    with mock.patch.dict(os.environ, TF_CONFIG=cluster), advised("add ps tasks to TF_CONFIG"):
         make("run")
     unsaved = {"save_checkpoints_steps": None, "save_checkpoints_secs": None}
     with advised("set save_checkpoints_steps or save_checkpoints_secs"):

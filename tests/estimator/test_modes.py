@@ -254,9 +254,8 @@ def test_what_cannot_work_is_refused(yesterday, start, tmp_path, monkeypatch):
     stock = make(tmp_path / "stock", kind=tf.estimator.Estimator)
     with pytest.raises(ValueError, match='"item": InMemoryEvaluatorHook'):
         stock.train(DAY_1, [tf.estimator.experimental.InMemoryEvaluatorHook(stock, DAY_2)])
-    cluster = (
-        '{"cluster": {"chief": ["a:1"], "ps": ["b:1"]}, "task": {"type": "chief", "index": 0}}'
-    )
-    monkeypatch.setenv("TF_CONFIG", cluster)
+    hosts = '{"chief": ["127.0.0.1:1"], "worker": ["127.0.0.1:2"]}'
+    task = '{"type": "chief", "index": 0}'
+    monkeypatch.setenv("TF_CONFIG", f'{{"cluster": {hosts}, "task": {task}}}')
     with pytest.raises(ValueError, match="each would have tables of its own"):
         make(tmp_path)

@@ -93,6 +93,8 @@ class VariablesWriter(DenseWriter):
         with trees.filling(self.folder.path) as local:
             path = os.path.join(local, name)
             self._sess.run(ops.save_tensor_name, {ops.filename_tensor_name: path})
+            if not os.path.exists(f"{path}.index") and getattr(self._sess, "sess_str", None):
+                sharing.require_from_servers(f"{path}.index")
 
     def pair(self, save: Save) -> None:
         folder, fs, staged = self.folder, self.folder.fs, self._staged(save)

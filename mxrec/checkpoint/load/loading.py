@@ -18,7 +18,7 @@ from mxrec.checkpoint.load.matching import Matching, State
 from mxrec.checkpoint.load.restoration import Restoration, check_dimension
 from mxrec.checkpoint.load.unloaded import require_load
 from mxrec.config import checks
-from mxrec.embedding.table.shards import initialized_contents, shard_of
+from mxrec.embedding.table.shards import initialized_contents, shard_numbers, shard_of
 from mxrec.embedding.table.table import StaticEmbTable, inner_of
 from mxrec.format import opening, prefixes
 from mxrec.format.contents import Contents
@@ -32,6 +32,7 @@ from mxrec.runtime.ranks import lockstep, world
 
 _LOG = logging.getLogger("mxrec")
 
+_SERVER_GONE = (tf.errors.AbortedError, tf.errors.UnavailableError)
 # What a checkpoint of variables alone has.
 _NO_TABLES = Manifest(Save(0, ""), {})
 
@@ -55,7 +56,10 @@ class Loading:
             while step is None:
                 step = self._attempt(change, may_retry=next(attempts) < opening.ATTEMPTS)
         except BaseException as error:
-            change.give_up(error)
+            # A monitored session must see that a server has gone, in order to load again.
+            on_servers = any(inner_of(table).servers for table in self.tables)
+            if not (on_servers and isinstance(error, _SERVER_GONE)):
+                change.give_up(error)
             raise
         return step
 
@@ -126,6 +130,8 @@ class Loading:
             "load: initializing the tables",
             lambda: live.extend(initialized_contents(inner, self.sess)),
         )
+        for contents in live:
+            contents.reserve()
         change.begin(folder.describe(this.step), list(zip(readers, live)))
         change.began |= any(collective.together("load: restoring variables", self.dense.restore))
         for reader, contents in zip(readers, live):
@@ -137,6 +143,7 @@ class Loading:
                     f'load: reading table "{reader.name}"',
                     functools.partial(reader.restore, contents, self.resuming),
                 )
+                contents.release()
             change.done.append(reader.name)
 
 
@@ -207,8 +214,11 @@ class _Reader:
         self._base = stored.save.base_name() if name == table.name else ""
         self._chain = [link.shards for link in folder.chain(stored, name)] if name else []
         check_dimension(inner, self._chain, self._source)
-        shards: list[Any] = needed_shards(self._chain, *shard_of(inner))
-        self.files = [file for shard in shards for file in shard.arrays.values()]
+        count = shard_of(inner)[1]
+        shards: list[Any] = [
+            shard for n in shard_numbers(inner) for shard in needed_shards(self._chain, n, count)
+        ]
+        self.files = list({f.path: f for shard in shards for f in shard.arrays.values()}.values())
         for file in self.files:
             file.check_size()
 

@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from mxrec.checkpoint.load.matching import State
-from mxrec.embedding.table.shards import shard_of
+from mxrec.embedding.table.shards import shard_numbers, shard_of
 from mxrec.embedding.table.table import InnerTable, StaticEmbTable, inner_of
 from mxrec.format.contents import NO_PROGRESS, Chunk, Contents, Progress, Restore
 from mxrec.format.header import GROUPS, MOST_COUNT, Header
@@ -50,12 +50,12 @@ def _progress(headers: Sequence[Header], shard: int, shards: int) -> Progress:
 
 
 class Restoration:
-    """What this rank's shard will hold. Making one checks that it fits, and changes nothing.
+    """What this process's shards will hold. Making one checks that it fits, and changes nothing.
 
     Attributes:
       row_count: the number of rows.
       conflict: if the stored state is of another kind of optimizer, a sentence that says so.
-      began: whether `apply` got as far as to empty the shard.
+      began: whether `apply` got as far as to empty a shard.
     """
 
     def __init__(
@@ -70,10 +70,41 @@ class Restoration:
 
         `on_overflow` is None for a caller that offers its users no such choice.
         """
-        self._table = inner_of(table)
+        inner = inner_of(table)
+        check_dimension(inner, chain, source)
+        self._shards = [
+            _OfShard(inner, chain, source, state, on_overflow, n) for n in shard_numbers(inner)
+        ]
+        self.row_count = sum(shard.row_count for shard in self._shards)
+        self.conflict = self._shards[0].conflict
+
+    @property
+    def began(self) -> bool:
+        return any(shard.began for shard in self._shards)
+
+    def apply(
+        self, contents: Contents, base: str = "", advance: Callable[[int], Any] = lambda _: None
+    ) -> None:
+        """Replaces the contents, as the base `base`. `advance` is told of the rows put."""
+        for shard, own in zip(self._shards, contents.shards()):
+            shard.apply(own, base, advance)
+
+
+class _OfShard:
+    """The same for one shard."""
+
+    def __init__(
+        self,
+        table: InnerTable,
+        chain: Chain,
+        source: str,
+        state: State,
+        on_overflow: str | None,
+        shard: int,
+    ) -> None:
+        self._table = table
         self.began = False
-        check_dimension(self._table, chain, source)
-        shard, shards = shard_of(self._table)
+        shards = shard_of(table)[1]
         stored = Merged(chain, "rows", shard, shards)
         spec = self._table.spec
         room = -(-spec.capacity // shards)
@@ -82,7 +113,8 @@ class Restoration:
             self._rows = Kept(stored, room, on_overflow)
         self.row_count, self._left_out = self._rows.count, stored.count - self._rows.count
         if self._rows.count > room:
-            where = f" for rank {shard} of {shards}" if shards > 1 else ""
+            holder = "parameter server" if table.servers else "rank"
+            where = f" for {holder} {shard} of {shards}" if shards > 1 else ""
             size = "ssd_vocabulary_size" if spec.ssd_vocabulary_size else "device_vocabulary_size"
             raise ValueError(
                 f"{self._table.about}{source} has {self._rows.count} rows{where}, but there is "
@@ -109,10 +141,7 @@ class Restoration:
         unwanted = self.conflict or state is State.RESET or not spec.trainable
         self._drops_state = bool(self._stored.rule and unwanted)
 
-    def apply(
-        self, contents: Contents, base: str = "", advance: Callable[[int], Any] = lambda _: None
-    ) -> None:
-        """Replaces the shard's contents, as the base `base`. `advance` is told of the rows put."""
+    def apply(self, contents: Contents, base: str, advance: Callable[[int], Any]) -> None:
         progress = self._stored
         if self._drops_state:
             # The next update starts the state, as in a new table. Deltas cannot express that.

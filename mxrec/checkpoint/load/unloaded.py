@@ -15,8 +15,10 @@ def require_load(
     either order, unless `is_stale` says that its rows came with other variables. A frozen one whose
     rows the program itself gives is left alone too.
     """
+    contents.reserve()
     is_loaded = contents.is_just_loaded() and not is_stale
     if is_loaded or (not table.spec.trainable and table.spec.weights is not None):
+        contents.release()
         return
     contents.require_load(
         f"the variables were restored from {source}, but its rows were not. Load them with "

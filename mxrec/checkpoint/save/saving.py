@@ -52,10 +52,11 @@ class Saving:
             return None
         self.dense.check_replicas()
         this = Save(self.step, collective.on_first("save: naming it", lambda: secrets.token_hex(8)))
-        if not self.wait:
+        # A server's rows come through the session, which the program may close. No worker waits.
+        if not self.wait and not any(table.servers for table, _ in self.tables):
             return self._start(this)
         self._store(this, None)
-        return None
+        return None if self.wait else ordering_lock.finished()
 
     def _start(self, this: Save) -> Future[None]:
         """Returns once the contents are fixed, or once they are written if memory is short."""

@@ -1,4 +1,7 @@
-"""Writes this rank's shard of one table. Of the copies of a "DP" table, rank 0's is stored."""
+"""Writes one table's shard of this rank, or those of all parameter servers.
+
+Of the copies of a "DP" table, rank 0's is stored.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import os
 from typing import Any, Callable
 
 from mxrec.checkpoint.coordination import collective
-from mxrec.embedding.table.shards import shard_of
+from mxrec.embedding.table.shards import shard_numbers, shard_of
 from mxrec.embedding.table.table import InnerTable
 from mxrec.format import files, listing, manifest
 from mxrec.format.arrays import chunks_of
@@ -38,8 +41,9 @@ class Writer:
         self._folder, self._this, self._number = folder, this, number
         self._table, self._contents = live
         self._incremental, self._paired = incremental, paired
-        self._part, self._parts = shard_of(self._table)
-        self._snapshot: Snapshot | None = None
+        self._own, self._parts = shard_numbers(self._table), shard_of(self._table)[1]
+        self._snapshot: Snapshot | None = None  # That of `fix_everywhere`.
+        self._written: list[Snapshot] = []
         self._fixed: dict[str, Any] | None = None
         self._paths: list[str] = []
 
@@ -60,7 +64,7 @@ class Writer:
                     self._snapshot = snapshot.detach()
             return {"base": base if snapshot.incremental else "", "fits": fits}
 
-        shards = self._with_one_base("fixing", fix)
+        shards = self._with_one_base("fixing", lambda base: [fix(base)])
         self._fixed = shards[0]
         return all(shard["fits"] for shard in shards)
 
@@ -74,32 +78,36 @@ class Writer:
         return manifest.table_entry(self._table.spec.name, base, [s["entry"] for s in shards])
 
     def commit(self) -> None:
-        if self._snapshot is not None:
-            self._snapshot.commit(self._this.base_name())
+        for snapshot in self._written:
+            snapshot.commit(self._this.base_name())
 
-    def _with_one_base(self, action: str, take: Callable[[str], Any]) -> list[Any]:
+    def _with_one_base(self, action: str, take: Callable[[str], list[Any]]) -> list[Any]:
         """A table is a delta only if all its shards have one base."""
         shards = self._on_all_ranks(action, lambda: take(self._usable_base()))
         if len({shard["base"] for shard in shards}) > 1:
             shards = self._on_all_ranks(action, lambda: take(""))
         return shards
 
-    def _on_all_ranks(self, action: str, work: Callable[[], Any]) -> list[Any]:
+    def _on_all_ranks(self, action: str, work: Callable[[], list[Any]]) -> list[Any]:
+        """`work` gives an item for each of its shards. This gives those of all shards."""
         stored = self._parts > 1 or lockstep.is_first()
         name = f'save: {action} table "{self._table.spec.name}"'
-        return collective.together(name, work if stored else lambda: None)[: self._parts]
+        return [each for own in collective.together(name, work if stored else list) for each in own]
 
-    def _write_live(self, base: str) -> dict[str, Any]:
+    def _write_live(self, base: str) -> list[dict[str, Any]]:
         while self._paths:  # Of a delta that the other ranks could not match.
             self._folder.fs.discard_unsent(self._paths[-1])
             self._folder.fs.remove(self._paths.pop())
-        with self._contents.snapshot(base) as snapshot:
-            entry = self._stream(snapshot, shown=lockstep.is_first())
+        self._written, shards = [], []
+        for part, contents in zip(self._own, self._contents.shards()):
+            with contents.snapshot(base) as snapshot:
+                entry = self._stream(snapshot, part, shown=lockstep.is_first())
+            self._written.append(snapshot)
+            shards.append({"base": base if snapshot.incremental else "", "entry": entry})
         overlap.for_each(self._paths, self._folder.fs.sync)  # Training has the table back by now.
-        self._snapshot = snapshot
-        return {"base": base if snapshot.incremental else "", "entry": entry}
+        return shards
 
-    def _write_fixed(self) -> dict[str, Any]:
+    def _write_fixed(self) -> list[dict[str, Any]]:
         assert self._snapshot is not None and self._fixed is not None
         base = self._fixed["base"]
         if base and not Folder(self._folder.path).holds(Save.named(base)):
@@ -107,9 +115,10 @@ class Writer:
                 f"{self._table.about}another job has removed the step that its delta rests on "
                 f"from {self._folder.path}; give each job a folder of its own"
             )
-        entry = self._stream(self._snapshot, shown=False)
+        entry = self._stream(self._snapshot, self._own[0], shown=False)
         overlap.for_each(self._paths, self._folder.fs.sync)
-        return {"base": base, "entry": entry}
+        self._written = [self._snapshot]
+        return [{"base": base, "entry": entry}]
 
     def release(self) -> None:
         """Frees what `detach` has copied."""
@@ -125,13 +134,14 @@ class Writer:
                 return ""
             if self._paired and not folder.fs.exists(folder.kept_path(base)):
                 return ""  # Another saver's, whose max_to_keep knows nothing of pairs.
-            listing.check_chain(folder, base, self._table.spec.name, self._part, self._parts)
+            for part in self._own:
+                listing.check_chain(folder, base, self._table.spec.name, part, self._parts)
         except ValueError as error:
             _LOG.warning("%sit is saved whole, as its base is broken: %s", self._table.about, error)
             return ""
         return name
 
-    def _stream(self, snapshot: Snapshot, shown: bool) -> dict[str, Any]:
+    def _stream(self, snapshot: Snapshot, part: int, shown: bool) -> dict[str, Any]:
         """Writes the arrays, and gives the shard's entry in the manifest."""
         header = Header.of(snapshot, self._table.spec.dimension)
         layouts = header.arrays()
@@ -141,7 +151,7 @@ class Writer:
             for name, layout in layouts.items():
                 path = os.path.join(
                     self._folder.step_folder(self._this.step),
-                    self._this.array_name(self._number, self._part, name),
+                    self._this.array_name(self._number, part, name),
                 )
                 writers[name] = files.ArrayWriter(path, layout)
                 stack.callback(writers[name].close)

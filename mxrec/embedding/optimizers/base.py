@@ -21,6 +21,7 @@ from mxrec.embedding.table.sets import update_tables
 from mxrec.embedding.table.table import InnerTable, StaticEmbTable
 from mxrec.runtime import scopes
 from mxrec.runtime.ascend.loops import before_copies
+from mxrec.sharding.servers.placement import update_variable
 
 _LOG = logging.getLogger("mxrec")
 
@@ -129,7 +130,9 @@ class SparseOptimizer(tf.train.Optimizer):
             ready += [gradient for entries in tables.values() for _, gradient in entries]
             with tf.control_dependencies([tf.group(ready)] if variables else []):
                 for variable, terms in variables.values():
-                    updates.append(self._update_variable(variable, tf.add_n(terms)))
+                    updates.append(
+                        update_variable(variable, tf.add_n(terms), self._update_variable)
+                    )
             if global_step is not None:
                 with tf.control_dependencies(before_copies(filter(None, updates))):
                     updates.append(tf.assign_add(global_step, 1))

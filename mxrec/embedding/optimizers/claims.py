@@ -14,6 +14,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import secrets
 from typing import Any, Callable, Collection, Iterable, Iterator
 
 import tensorflow.compat.v1 as tf
@@ -28,7 +29,8 @@ from mxrec.runtime import scopes
 from mxrec.runtime.ascend import adapter
 from mxrec.runtime.native import core, ops
 
-_flags = itertools.count(-(2**40), -1)  # Far from those of the shards and their ordering locks.
+# Far from those of the shards and their ordering locks, and of any other process that runs the op.
+_flags = itertools.count(-(2**40) * (1 + secrets.randbits(22)), -1)
 
 
 class _Switch:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -56,15 +56,16 @@ def make_spec(name: str, arguments: Mapping[str, Any]) -> TableSpec:
     return TableSpec(name, **checked, weights=rows)
 
 
-def shard_spec(
-    spec: TableSpec, rank: int, ranks: int, seed: int, seeding: initial_values.Seeding
-) -> ShardSpec:
-    """`seed` is that of bfloat16's rounding."""
+def shard_specs(
+    spec: TableSpec, seed: int, seeding: initial_values.Seeding, numbers: Sequence[int], count: int
+) -> list[ShardSpec]:
+    """The shards with these numbers, of `count`. `seed` is that of bfloat16's rounding."""
     what = f"{checks.about(spec.name)}initializer"
     shape = spec.capacity, spec.dimension
     values = initial_values.describe(what, spec.initializer, shape, seeding)
     weights = initial_values.with_matrix(what, values, spec.weights)
-    return dataclasses.replace(spec, weights=weights).shard(rank, ranks, values, seed)
+    whole = dataclasses.replace(spec, weights=weights)
+    return [whole.shard(number, count, values, seed) for number in numbers]
 
 
 def differences(one: TableSpec, other: TableSpec) -> list[str]:

@@ -16,6 +16,7 @@ from mxrec.embedding.table.graphs import graph_dictionary
 from mxrec.embedding.table.initial_values import Seeding, identity
 from mxrec.embedding.table.table import InnerTable, StaticEmbTable, inner_of
 from mxrec.runtime import state
+from mxrec.sharding.servers.store import ServerStore
 
 EMBEDDING_TABLE_COLLECTION = "EMBEDDING_TABLE_COLLECTION"
 INIT_HASHTABLE_COLLECTION = "INIT_HASHTABLE_COLLECTION"
@@ -144,9 +145,11 @@ def get_embedding_table(
         inner_of(table).variable_scope = scope.name
         inner_of(table).regularizer = scope.regularizer if regularizer is None else regularizer
         tf.add_to_collection(EMBEDDING_TABLE_COLLECTION, table)
-        tf.add_to_collection(INIT_HASHTABLE_COLLECTION, inner_of(table).store.strict_initializer)
+        store = inner_of(table).store
+        tf.add_to_collection(INIT_HASHTABLE_COLLECTION, store.strict_initializer)
         # MonitoredTrainingSession runs these in each new session, and programs do at any time.
-        tf.add_to_collection(tf.GraphKeys.TABLE_INITIALIZERS, inner_of(table).store.initializer)
+        lenient = store.opener if isinstance(store, ServerStore) else store.initializer
+        tf.add_to_collection(tf.GraphKeys.TABLE_INITIALIZERS, lenient)
         return table
 
 

@@ -20,6 +20,7 @@ from mxrec.backends.interface import (
 )
 from mxrec.embedding.table.table import InnerTable
 from mxrec.runtime.ascend import branching
+from mxrec.sharding.servers.store import ServerStore
 from mxrec.sharding.sharded import ShardedStore
 
 
@@ -106,13 +107,14 @@ def _sets(
 ) -> list[list[InnerTable]]:
     sets: dict[Hashable, list[InnerTable]] = {}
     for table in tables:
-        sets.setdefault((type(table.store), type(table.backend), key(table)), []).append(table)
+        kind = type(table.store), type(table.backend), table.servers
+        sets.setdefault((kind, key(table)), []).append(table)
     # Ranks must agree on the order in a set, though their dicts need not.
     return [sorted(members, key=lambda table: table.spec.name) for members in sets.values()]
 
 
 def _joined(tables: Sequence[InnerTable]) -> StoreSet:
     stores, first = [table.store for table in tables], tables[0]
-    if isinstance(first.store, ShardedStore):
+    if isinstance(first.store, (ShardedStore, ServerStore)):
         return first.store.join(stores)
     return first.backend.join(stores)

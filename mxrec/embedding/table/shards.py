@@ -1,4 +1,4 @@
-"""Reaches this rank's shard of a table from outside the graph, for checkpoints and exports."""
+"""Reaches this process's shards of a table from outside the graph, for checkpoints and exports."""
 
 from __future__ import annotations
 
@@ -18,8 +18,15 @@ _UNINITIALIZED = (tf.errors.FailedPreconditionError, tf.errors.NotFoundError)
 
 def shard_of(table: InnerTable) -> tuple[int, int]:
     """This rank's shard number, and the number of shards. A "DP" table is one shard."""
+    if table.servers:
+        return 0, len(table.servers)
     ranks = world.communicator()
     return (ranks.rank, ranks.size) if table.spec.distribution_strategy == "MP" else (0, 1)
+
+
+def shard_numbers(table: InnerTable) -> Sequence[int]:
+    """Those of `Contents.shards()`: this rank's shard, or the shards of all parameter servers."""
+    return range(len(table.servers)) or [shard_of(table)[0]]
 
 
 def check_session(table: InnerTable, sess: Any) -> None:
@@ -35,7 +42,7 @@ def _contents(tables: Sequence[InnerTable], sess: tf.Session | None) -> list[Con
     if sess is None:
         return [table.store.contents(None) for table in tables]
     handles = sess.run([table.store.locator for table in tables])
-    return [table.store.contents(sess, int(handle)) for table, handle in zip(tables, handles)]
+    return [table.store.contents(sess, handle.tolist()) for table, handle in zip(tables, handles)]
 
 
 def is_initialized(table: InnerTable, sess: tf.Session | None) -> bool:

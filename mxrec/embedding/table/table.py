@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import posixpath
 from typing import Any, Callable, Iterator
@@ -16,10 +17,10 @@ from mxrec.backends.selection import current_backend
 from mxrec.compat.tracking import SavedAsTensors
 from mxrec.config import checks
 from mxrec.config.table_spec import STATS, STATUSES, TableSpec
-from mxrec.embedding.table.arguments import shard_spec
+from mxrec.embedding.table.arguments import shard_specs
 from mxrec.embedding.table.initial_values import Seeding, default_seed
 from mxrec.runtime import scopes, state, tensors
-from mxrec.runtime.ranks import world
+from mxrec.sharding.servers.store import ServerStore
 from mxrec.sharding.strategies import distribute
 
 # Called for each new table of that kind. The packages above this one install their wraps from here.
@@ -55,6 +56,11 @@ class InnerTable:
         return checks.about(self.spec.name)
 
     @property
+    def servers(self) -> tuple[str, ...]:
+        """The parameter servers that hold its shards, if any do."""
+        return self.store.servers if isinstance(self.store, ServerStore) else ()
+
+    @property
     def scoped_name(self) -> str:
         """The name that a variable would have in its place."""
         return posixpath.join(self.variable_scope, self.spec.name)
@@ -81,7 +87,7 @@ class StaticEmbTable(SavedAsTensors):
 
     Methods return an op or tensors in a graph, and act at once when eager. Each acts on this
     rank's shard, but for `describe` and `top`. Those that take ids also take strings, and hash them
-    as `mxrec.string_ids` does.
+    as `mxrec.string_ids` does. On parameter servers, every method covers the whole table.
 
     >>> with tf.Graph().as_default(), tf.Session() as sess:
     ...     table = mxrec.get_embedding_table("item", 2, 1000)
@@ -97,9 +103,9 @@ class StaticEmbTable(SavedAsTensors):
         runtime = state.current()
         with tf.init_scope(), tf.name_scope(f"mxrec_{spec.name}"):
             seeding = seeding or Seeding(default_seed())
-            shard = shard_spec(spec, runtime.rank, runtime.size, runtime.config.seed or 0, seeding)
+            shards = functools.partial(shard_specs, spec, runtime.config.seed or 0, seeding)
             backend = current_backend()
-            store = distribute(shard, spec.distribution_strategy, backend, world.communicator())
+            store, shard = distribute(spec, shards, backend)
             graph = None if tf.executing_eagerly() else tf.get_default_graph()
         if graph is None:  # The table has its weights by now, and is to hold the only copy.
             spec = dataclasses.replace(spec, weights=None)

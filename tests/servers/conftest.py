@@ -1,0 +1,20 @@
+import secrets
+
+import pytest
+
+from tests.servers.cluster import Cluster, View, short_recovery
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    started = Cluster()
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def view(cluster, start):
+    """The cluster, with a container for this test's variables and tables."""
+    start(backend="native")
+    with short_recovery():
+        yield View(cluster.jobs, f"test{secrets.token_hex(8)}")
