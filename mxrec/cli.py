@@ -90,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     push = commands.add_parser(
         "push",
         help="keep running servers at a checkpoint folder's latest step",
-        description="push: keep the tables of servers that speak TensorFlow Serving's predict API "
+        description="push: keep the servers that speak TensorFlow Serving's predict API "
         "at a folder's latest step. Their model must be an export with updatable=True.",
     )
     push.add_argument("folder", help="the folder that was given to save, or a Saver's prefix")
@@ -99,6 +99,12 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         metavar="URL",
         help="one for each server: http://HOST:PORT/v1/models/NAME or grpc://HOST:PORT/NAME",
+    )
+    push.add_argument(
+        "--no-dense",
+        dest="dense",
+        action="store_false",
+        help="send rows alone, and no dense weights",
     )
     push.add_argument("--once", action="store_true", help="end when all have the latest step")
     push.add_argument(

@@ -33,6 +33,14 @@ def set_saved_variables(saver: tf.train.Saver, var_list: Any) -> None:
     saver._var_list = var_list
 
 
+def default_place(variable: Any) -> tuple[str, list[int] | None, list[int] | None]:
+    """A saver's default name for a variable. For a partition, also the whole shape and start."""
+    part = variable._get_save_slice_info()
+    if part is None:
+        return variable.op.name, None, None
+    return part.full_name, list(map(int, part.full_shape)), list(map(int, part.var_offset))
+
+
 def is_session(value: Any) -> bool:
     return isinstance(value, session.SessionInterface)
 

@@ -18,9 +18,10 @@ from mxrec.embedding.lookup.plans import Plan, PlanSpec
 from mxrec.embedding.lookup.reader import Read, substituting
 from mxrec.embedding.table.table import InnerTable
 from mxrec.format.aligned import ALIGNMENT
+from mxrec.keras.followed import FollowedWeights
 from mxrec.keras.holder import has_tables
 from mxrec.runtime.scopes import HOST
-from mxrec.serving import graphs, updatable
+from mxrec.serving import graphs, updatable, updating
 from mxrec.serving.frozen import FrozenTable
 from mxrec.serving.layouts import Options
 from mxrec.serving.publishing import Rows, Servable, publish
@@ -127,16 +128,26 @@ class _KerasModel(Servable):
         graphs.check_servable(graph, graph.node)
         self.tables = list(self._frozen)
         self._signatures = {"serving_default": _signature(serve, specs, _input_names(model, specs))}
-        request = tf.TensorSpec([None], tf.string, "request")
-        for name, signature in updatable.signatures(list(self._frozen.values())).items():
-            function = tf.function(signature, autograph=False)
-            self._signatures[name] = function.get_concrete_function(request)
         # Only what the trace reads is saved, which leaves out the optimizer.
         self._root = tf.Module()
         self._root.serve = tf.function(lambda inputs: serve(inputs), [specs], autograph=False)
         self._root.weights = list(serve.variables)
         self._root.tables = [dict(table.variables) for table in self._frozen.values()]
         self._root.vocabularies = _resources(model, serve.captured_inputs)
+        self._dense: FollowedWeights | None = None
+        if options.updatable and self.tables:
+            self._add_updates(FollowedWeights(model, serve, list(self._frozen.values())))
+
+    def _add_updates(self, dense: FollowedWeights) -> None:
+        with tf.device(HOST):
+            dense.build(_empty)
+        for variable, value in dense.values():
+            variable.assign(value)
+        self._dense, self._root.dense = dense, dict(dense.variables)
+        request = tf.TensorSpec([None], tf.string, "request")
+        for name, signature in updating.signatures(list(self._frozen.values()), dense).items():
+            function = tf.function(signature, autograph=False)
+            self._signatures[name] = function.get_concrete_function(request)
 
     def _read(self, read: Read) -> tf.Tensor:
         if read.table not in self._frozen:
@@ -152,6 +163,8 @@ class _KerasModel(Servable):
                 for part, value in frozen.values(*rows(table)).items():
                     frozen.variables[part].assign(_shared(value), read_value=False)
             tf.saved_model.save(self._root, path, self._signatures)
+            if self._dense:
+                self._dense.rewire_saved(path)
         finally:
             # The traces that hold them may live on.
             for variable in (

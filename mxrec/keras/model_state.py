@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -16,8 +15,7 @@ from mxrec.compat.keras import versions
 from mxrec.embedding.lifecycle import get_rank_size
 from mxrec.format.files import checksum
 from mxrec.keras import tokens
-from mxrec.keras.holder import holders_in
-from mxrec.keras.proxy import proxy_of
+from mxrec.keras.dense_weights import dense_weights, remember
 from mxrec.runtime.ranks import drift
 from mxrec.runtime.ranks.dense import is_local
 
@@ -35,8 +33,9 @@ def step_of(model: Any) -> int:
 
 def arrays_of(model: Any) -> Arrays:
     """It is collective."""
-    weights = _common_values(_dense_weights(model))
+    weights = _common_values(dense_weights(model))
     return {
+        "labels": np.array(remember(model), str),
         "optimizer_kind": np.array(_optimizer_kind(model)),
         **{f"model.{index}": each for index, each in enumerate(weights)},
         **{f"optimizer.{i}": _array(each) for i, each in enumerate(_optimizer_state(model))},
@@ -45,7 +44,7 @@ def arrays_of(model: Any) -> Arrays:
 
 def assignment(model: Any, stored: Arrays, state: State, folder: str) -> Callable[[], None]:
     """Checks that the stored arrays fit the model, and gives the function that assigns them."""
-    pairs = _paired("model", _dense_weights(model), _listed("model", stored), folder, _ONLY_ROWS)
+    pairs = _paired("model", dense_weights(model), _listed("model", stored), folder, _ONLY_ROWS)
     if getattr(model, "optimizer", None) is not None:
         own, saved = _optimizer_state(model), _listed("optimizer", stored)
         if _shapes(own) != _shapes(saved) and tokens.SHAPE not in _shapes([v for v, _ in pairs]):
@@ -70,6 +69,7 @@ def assignment(model: Any, stored: Arrays, state: State, folder: str) -> Callabl
     def assign() -> None:
         for variable, array in pairs:
             variable.assign(array.astype(tf.as_dtype(variable.dtype).as_numpy_dtype))
+        remember(model)
 
     return assign
 
@@ -100,16 +100,6 @@ def _optimizer_kind(model: Any) -> str:
     """The name of the class of Keras's that the optimizer is, or derives from."""
     classes = type(versions.inside(model.optimizer)).__mro__
     return next(kind.__name__ for kind in classes if versions.is_keras_own(kind))
-
-
-def _dense_weights(model: Any) -> list[Any]:
-    """By layer, so that freezing one does not change their order."""
-    holders_in(model)  # It refuses what is no model.
-    weights = {}
-    for layer in reversed(versions.sublayers(model)):
-        with contextlib.suppress(ValueError):  # Keras 2 raises it for a model that is not built.
-            weights.update({id(each): each for each in layer.weights})
-    return [each for each in weights.values() if not proxy_of(each)]
 
 
 def _optimizer_state(model: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """SavedModels of stock TensorFlow ops, which load where mxrec is not. See docs/serving.md.
 
-`index`, `layouts`, `protocol`, `follower`, `clients` and `push` need no TensorFlow.
+`follower` and `push` need no TensorFlow, and neither do the modules that they import.
 """
 
 import importlib

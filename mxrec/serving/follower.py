@@ -1,39 +1,45 @@
-"""Keeps a server's tables at a checkpoint folder's latest step. It needs no TensorFlow.
+"""Keeps a server at a checkpoint folder's latest step. It needs no TensorFlow.
 
 The server alone knows where it stands, so either side may be killed at any time. If the latest
 save rests on what a table has, the deltas between them are sent, and otherwise the whole table.
+Dense weights are always sent whole.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import threading
-import time
 import weakref
 from typing import Any, Callable
 
 import numpy as np
 
 from mxrec.config import checks
-from mxrec.format.manifest import StoredTable
+from mxrec.format.manifest import Save, StoredTable
 from mxrec.format.offline import changes, reading
 from mxrec.format.opening import Opened, Place
 from mxrec.io import connection, paths
-from mxrec.serving import protocol
+from mxrec.serving import protocol, stored_weights
+from mxrec.serving.dense_layout import VARIABLES
 from mxrec.serving.layouts import Layout
-from mxrec.serving.protocol import ServedTable
+from mxrec.serving.polling import Failures
+from mxrec.serving.protocol import ServedTable, Status, Target
 
 _LOG = logging.getLogger("mxrec")
 _ATTEMPTS = 4
-_LONGEST_PAUSE_SECS = 30.0
 
 # What an entry of TensorFlow's hash table takes besides its line, with the allocator's share.
 _ENTRY_BYTES = 72
 _LEAST_OVERLAY_BYTES = 1 << 20
 
 
-def check_poll_secs(what: str, value: Any) -> float:
-    return checks.number(what, value, 0, 86_400, open_low=True)
+def followed_path(save_path: Any) -> str:
+    path = paths.check("save_path", save_path)
+    fs = paths.file_system(path)
+    # A store that is down must not keep a server from starting, so it is not asked yet.
+    return fs.absolute(Place(path).path if fs.is_local else path)
 
 
 class NoStep(ValueError):
@@ -43,21 +49,19 @@ class NoStep(ValueError):
 class Follower:
     """Follows a folder for one server, which `call` reaches and `label` names in messages."""
 
-    # The followers of several servers share the tables that they are sending whole.
+    # The followers of several servers share what they are sending whole.
     _arranged: weakref.WeakValueDictionary[Any, np.ndarray] = weakref.WeakValueDictionary()
     _arranging = threading.Lock()
 
-    def __init__(self, call: protocol.Call, label: str, save_path: Any) -> None:
-        path = paths.check("save_path", save_path)
-        fs = paths.file_system(path)
-        # A store that is down must not keep a server from starting, so it is not asked yet.
-        self._path = fs.absolute(Place(path).path if fs.is_local else path)
+    def __init__(self, call: protocol.Call, label: str, save_path: Any, dense: bool = True) -> None:
+        self._path, self._takes_dense = followed_path(save_path), dense
         self._call, self.label = call, label
         self._ordering = threading.Lock()
-        self._reported = ""
+        self._failures = Failures(f"{label} is not brought up to date, and keeps its rows")
+        self._has_warned = False
 
     def refresh(self) -> int:
-        """Brings every table to the latest step, and gives that."""
+        """Brings the server to the latest step, and gives that."""
         with self._ordering, connection.impatient():  # The next look comes soon enough.
             for _ in range(_ATTEMPTS - 1):
                 try:
@@ -68,71 +72,91 @@ class Follower:
 
     def try_refresh(self, stopped: threading.Event) -> int | None:
         """As `refresh`, but gives None for a failure, and warns once of each."""
-        try:
-            step = self.refresh()
-        except Exception as error:  # A follower that ended would leave stale rows without a word.
-            if str(error) != self._reported and not stopped.is_set():
-                self._reported = str(error)
-                _LOG.warning(
-                    "%s is not brought up to date, and keeps its rows: %s", self.label, error
-                )
-            return None
-        self._reported = ""
-        return step
-
-    def poll(self, secs: float, stopped: threading.Event, tell: Callable[[int], Any]) -> None:
-        """Refreshes until it is stopped, and tells of each step that it reaches."""
-        told, pause = None, 0.0
-        while not stopped.wait(pause):
-            start = time.monotonic()
-            step = self.try_refresh(stopped)
-            taken = time.monotonic() - start
-            if step is None:  # Finding a large step damaged again and again would hog the disk.
-                pause = max(secs, min(3 * taken, _LONGEST_PAUSE_SECS))
-            else:
-                pause = max(secs - taken, 0.0)
-                if step != told:
-                    tell(step)
-            told = step
+        return self._failures.attempt(self.refresh, stopped)
 
     def _attempt(self) -> int:
-        tables, place = protocol.served_tables(self._call), Place(self._path)
+        status, place = protocol.status_of(self._call), Place(self._path)
         try:
-            return place.read(None, lambda opened: self._follow(opened, tables))
+            return place.read(None, lambda opened: self._follow(place, opened, status))
         except ValueError as error:
             if place.steps():
                 raise
             raise NoStep(str(error)) from None
 
-    def _follow(self, opened: Opened, tables: list[ServedTable]) -> int:
-        save = opened.manifest.save
+    def _follow(self, place: Place, opened: Opened, status: Status) -> int:
+        save, tables = opened.manifest.save, status.tables
         for table in tables:
             _check_match(opened, table.layout)
-        plans = {t: _deltas_for(opened, t) for t in tables if t.state[1:] != (save, save)}
-        # Check every table first, so that a bad step changes none of them.
+        plans = {table: _deltas_for(opened, table) for table in tables if not table.has(save)}
+        # Check everything first, so that a bad step changes nothing.
+        weights = None
+        if self._takes_dense and status.dense:
+            weights = self._new_weights(place, opened, status.dense)
+        elif self._takes_dense and plans:
+            self._warn_of_old_export(place, opened)
         links = [link for deltas in plans.values() for link in deltas or ()]
         with opened.folder.fs.listing(opened.folder.path):
             for table in (table for table, deltas in plans.items() if not deltas):
                 links += opened.folder.chain(opened.manifest, table.layout.name)
         reading.verify_files([file for link in links for file in link.files()], "", shown=False)
+        # The server's step is that of its tables, so they come last.
+        if status.dense and weights:
+            status.dense.replace(*weights)
+        del weights
         for table, deltas in plans.items():
             if deltas:
                 table.change(*changes.net_changes(deltas, table.layout.dim), save)
             else:
-                table.replace(self._lines(opened, table.layout), save)
+                self._replace(opened, table)
         # This can wait until the new rows are served.
         for table in tables:
             if table.overlaid > _most_overlaid(opened, table.layout):
-                table.replace(self._lines(opened, table.layout), save)
+                self._replace(opened, table)
         return save.step
 
-    def _lines(self, opened: Opened, layout: Layout) -> np.ndarray:
-        key = opened.manifest.save, layout
-        with self._arranging, opened.folder.fs.listing(opened.folder.path):
+    def _new_weights(
+        self, place: Place, opened: Opened, dense: Target
+    ) -> tuple[np.ndarray, Save] | None:
+        """The lines of the step's dense weights and their save, unless the server needs none."""
+        if dense.layout.is_empty or dense.has(opened.manifest.save):
+            return None
+        stored = stored_weights.find(place, opened, dense.layout.kind)
+        if stored is None:
+            self._warn_once(
+                f"{opened.folder.describe(opened.step)} has none. Save with mxrec.Saver or "
+                "mxrec.keras.callbacks.Checkpoint"
+            )
+        if stored is None or dense.has(stored.save):
+            return None
+        read = functools.partial(stored.lines, dense.layout)
+        return self._shared(stored.save, dense, read), stored.save
+
+    def _warn_of_old_export(self, place: Place, opened: Opened) -> None:
+        with contextlib.suppress(ValueError):  # Its rows do not depend on those files.
+            if not self._has_warned and stored_weights.find(place, opened, VARIABLES):
+                self._warn_once("it was exported by an older mxrec. Export it again")
+
+    def _warn_once(self, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            advice = stored_weights.ROWS_ALONE
+            _LOG.warning("%s takes rows but no dense weights: %s. %s", self.label, reason, advice)
+
+    def _replace(self, opened: Opened, table: ServedTable) -> None:
+        def arrange() -> np.ndarray:
+            with opened.folder.fs.listing(opened.folder.path):
+                rows, _ = reading.stored_rows(opened, table.layout.name)
+                return table.layout.lines(rows.chunks)
+
+        save = opened.manifest.save
+        table.replace(self._shared(save, table, arrange), save)
+
+    def _shared(self, save: Save, target: Target, arrange: Callable[[], np.ndarray]) -> np.ndarray:
+        key = save, protocol.describe(target.layout)
+        with self._arranging:
             lines = self._arranged.get(key)
             if lines is None:
-                rows, _ = reading.stored_rows(opened, layout.name)
-                lines = self._arranged[key] = layout.lines(rows.chunks)
+                lines = self._arranged[key] = arrange()
             return lines
 
 

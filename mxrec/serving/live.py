@@ -10,44 +10,45 @@ import threading
 from typing import Any
 
 import numpy as np
-import tensorflow.compat.v1 as tf
 
 from mxrec.config import checks
-from mxrec.io import paths, trees
-from mxrec.runtime.ascend.session_options import host_config
-from mxrec.serving import protocol
-from mxrec.serving.follower import Follower, NoStep, check_poll_secs
-from mxrec.serving.signatures import dense_infos
+from mxrec.io import paths
+from mxrec.serving.polling import check_poll_secs, poll
+from mxrec.serving.versions import Versions
 
 _LOG = logging.getLogger("mxrec")
 
 
 class LiveModel:
-    """Serves an updatable export, and keeps its tables at a checkpoint folder's latest step.
+    """Serves an updatable export, and keeps it at a checkpoint folder's latest step.
 
-    Only tables follow: the other weights stay as they were exported. Any thread may predict, also
-    while rows arrive. It needs no `mxrec.init`. As a context manager, it closes itself.
+    Rows follow, and so do the dense weights of any checkpoint that holds them. A request sees the
+    dense weights of one step. Any thread may predict, also during a refresh. It needs no
+    `mxrec.init`. As a context manager, it closes itself.
 
     Args:
-      export_dir: an export that was made with `updatable=True`.
+      export_dir: an export that was made with `updatable=True`, or a folder of such exports whose
+        names are numbers. Of those it serves the highest, and moves to each new one.
       save_path: the folder that the trainer saves into. It need not exist yet.
-      poll_secs: how often a thread looks for a new step, after a first look in this call. A step
-        that cannot be served gives a warning. With None, only `refresh` looks.
+      poll_secs: how often a thread looks for a new step or export, after a first look in this
+        call. One that cannot be served gives a warning. With None, only `refresh` looks.
+      dense: with False, the dense weights stay as they were exported.
 
     Raises:
-      ValueError: an argument is wrong, or the export is not updatable.
+      ValueError: an argument is wrong, or the export is damaged or not updatable.
 
     >>> with tf.Graph().as_default(), tf.Session() as sess:
     ...     table = mxrec.get_embedding_table("item", 1, 100, weights=([7], [[1.0]]))
     ...     ids = tf.placeholder(tf.int64, [None])
-    ...     outputs = {"rows": mxrec.embedding_lookup(table, ids)}
-    ...     _ = sess.run(mxrec.get_init_hashtable_op())
+    ...     bias = tf.Variable(0.0)
+    ...     outputs = {"rows": mxrec.embedding_lookup(table, ids) + bias}
+    ...     _ = sess.run([mxrec.get_init_hashtable_op(), bias.initializer])
     ...     mxrec.export_saved_model(sess, "export", {"ids": ids}, outputs, updatable=True)
-    ...     _ = sess.run(table.upsert([8], [[2.0]]))
-    ...     _ = mxrec.EmbeddingTableSaver([table]).save(sess, "ckpt", 5)
+    ...     _ = sess.run([table.upsert([8], [[2.0]]), bias.assign(0.5)])
+    ...     _ = mxrec.Saver().save(sess, "ckpt/model", 5)
     >>> with mxrec.serving.LiveModel("export", "ckpt") as model:
     ...     model.step, model.predict(ids=[7, 8])["rows"].tolist()
-    (5, [[1.0], [2.0]])
+    (5, [[1.5], [2.5]])
     """
 
     def __init__(
@@ -55,60 +56,31 @@ class LiveModel:
         export_dir: str | bytes | os.PathLike[str],
         save_path: str | os.PathLike[str],
         poll_secs: float | None = 1.0,
+        *,
+        dense: bool = True,
     ) -> None:
         if poll_secs is not None:
             poll_secs = check_poll_secs("poll_secs", poll_secs)
         if isinstance(export_dir, bytes):  # As an Estimator gives it.
             export_dir = os.fsdecode(export_dir)
         path = paths.check("export_dir", export_dir)
-        self._follower = Follower(self._call, f"the model {path}", save_path)
-        self._closed = threading.Event()
+        self._versions = versions = Versions(path, save_path, checks.boolean("dense", dense))
         self._thread: threading.Thread | None = None
-        # With oneDNN, TensorFlow never gives large blocks back, and so would keep a table that is
-        # replaced. It reads this when it first allocates.
-        os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
-        self._sess = tf.Session(graph=tf.Graph(), config=host_config())
+        if poll_secs is None:
+            return
         with contextlib.ExitStack() as stack:
-            stack.callback(self._sess.close)
-            self._load(path)
-            if poll_secs is not None:
-                self._follower.try_refresh(self._closed)
-                arguments = poll_secs, self._closed, self._tell
-                self._thread = threading.Thread(
-                    target=self._follower.poll, args=arguments, name="mxrec-follower", daemon=True
-                )
-                self._thread.start()
-                atexit.register(self.close)  # Python must not end under a running op.
+            stack.callback(versions.close)
+            versions.current.follower.try_refresh(versions.closed)
+            arguments = versions.try_refresh, poll_secs, versions.closed, self._tell
+            self._thread = threading.Thread(
+                target=poll, args=arguments, name="mxrec-follower", daemon=True
+            )
+            self._thread.start()
+            atexit.register(self.close)  # Python must not end under a running op.
             stack.pop_all()
 
-    def _load(self, path: str) -> None:
-        with trees.local_copy(path) as folder, self._sess.graph.as_default():
-            if not tf.saved_model.contains_saved_model(folder):
-                raise checks.refuse("export_dir", "the folder of a SavedModel", path)
-            model = tf.saved_model.load(self._sess, [tf.saved_model.SERVING], folder)
-        signatures = model.signature_def
-        if protocol.STATUS not in signatures:
-            raise ValueError(f"the export {path} is not updatable; make it with updatable=True")
-        self._signatures = dict(signatures)
-        self._inputs = dense_infos(signatures["serving_default"].inputs)
-        outputs = dense_infos(signatures["serving_default"].outputs)
-        self._outputs = {key: info.name for key, info in outputs.items()}
-        # A signature's first run optimizes its graph, which is better not done beside requests.
-        for table in protocol.served_tables(self._call):
-            self._call(protocol.update_signature(table.layout.name), protocol.IDLE)
-
     def _tell(self, step: int) -> None:
-        _LOG.debug("%s serves step %d", self._follower.label, step)
-
-    def _run(self, fetches: Any, feeds: dict[str, Any]) -> Any:
-        if self._closed.is_set():
-            raise RuntimeError(f"{self._follower.label} is closed")
-        return self._sess.run(fetches, feeds)
-
-    def _call(self, name: str, request: bytes, output: str = "answer") -> Any:
-        signature, requests = self._signatures[name], np.array([request], object)
-        feeds = {signature.inputs["request"].name: requests}
-        return self._run(signature.outputs[output].name, feeds)[0]
+        _LOG.debug("the model %s serves step %d", self.export_dir, step)
 
     def predict(self, **inputs: Any) -> dict[str, np.ndarray]:
         """The outputs of the signature `serving_default`, by name, for its inputs by name.
@@ -116,58 +88,64 @@ class LiveModel:
         Raises:
           ValueError: an input is missing or unknown, or has the wrong type or shape.
         """
-        if inputs.keys() != self._inputs.keys():
-            raise checks.refuse("the inputs", str(sorted(self._inputs)), sorted(inputs))
-        feeds = {info.name: _fed(key, inputs[key], info) for key, info in self._inputs.items()}
-        return self._run(self._outputs, feeds)
+        with self._versions.using() as export:
+            outputs = export.predict(inputs)
+        if self._versions.is_numbered:
+            self._versions.sample = inputs
+        return outputs
+
+    @property
+    def export_dir(self) -> str:
+        """The export that is being served, as an absolute path or a URL."""
+        return self._versions.current.path
 
     @property
     def step(self) -> int | None:
         """The step that all tables have reached, or None while their rows are of no save."""
-        step = int(self._call(protocol.STATUS, b"", "step"))
-        return None if step < 0 else step
+        with self._versions.using() as export:
+            saves = [table.state.at for table in export.status().tables]
+        return None if None in saves else min(save.step for save in saves if save)
 
-    def refresh(self) -> int | None:
-        """Brings the tables to the folder's latest step, if it has one, and gives `step`.
+    @property
+    def dense_step(self) -> int | None:
+        """The step of the dense weights, or None while they are the exported ones."""
+        with self._versions.using() as export:
+            dense = export.status().dense
+        return dense.state.at.step if dense and dense.state.at else None
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """Counts of the requests' lookups since this model was made.
+
+        Returns:
+          By table name, a dict of `read_lookups`, which counts each occurrence of an id but no
+          padding, and `read_misses`, which counts those that had no row.
 
         Raises:
-          ValueError: that step is damaged, lacks a table or has another dimension. The model goes
-            on serving what it had.
+          ValueError: the export was made by a release whose exports do not count.
+        """
+        return self._versions.reads()
+
+    def refresh(self) -> int | None:
+        """Moves to the newest export and the folder's latest step, if any, and gives `step`.
+
+        Raises:
+          ValueError: that step or export is damaged, or the two do not match in their tables or
+            dense weights. The model goes on serving.
           OSError: the disk or the store failed.
         """
-        try:
-            return self._follower.refresh()
-        except NoStep:
-            self._follower.try_refresh(self._closed)  # It warns, as the path may be misspelt.
-            return self.step
+        step = self._versions.refresh()
+        return self.step if step is None else step
 
     def close(self) -> None:
         """Stops following, and frees the model."""
-        self._closed.set()
+        self._versions.closed.set()
         if self._thread is not None:
             self._thread.join()
             atexit.unregister(self.close)
-        self._sess.close()
+        self._versions.close()
 
     def __enter__(self) -> LiveModel:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _fed(key: str, value: Any, info: Any) -> Any:
-    """A session would cut any number down to the input's integers, and so look up other ids."""
-    dtype = tf.as_dtype(info.dtype)
-    if not dtype.is_integer:
-        return value
-    array, limits = np.asarray(value), np.iinfo(dtype.as_numpy_dtype)
-    if array.dtype == limits.dtype or not array.size:
-        return array
-    if (
-        array.dtype.kind not in "iub"
-        or int(array.min()) < limits.min
-        or int(array.max()) > limits.max
-    ):
-        raise checks.refuse(f'the input "{key}"', f"integers that fit {dtype.name}", value)
-    return array

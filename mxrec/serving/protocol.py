@@ -5,11 +5,14 @@ predict API can carry them, also one that batches: only a batch's first request 
 
 A request is little-endian int64 words:
 
-    | action | lines in all | first line | the state it expects | the state it leaves | body |
+    | action | lines in all | first line | state expected | state left | target | body |
 
-The server acts only if its table is in the state expected, and answers with the state that it is in
-afterwards. Each state has a random version tag. So a sender learns that the server has restarted,
-or that another has written, before its next request can do harm.
+The target is a table's place in the status. The dense weights come after the last table, and are
+only ever replaced whole. In format 1, each table has a signature of its own in place of that word.
+
+The server acts only if the target is in the state expected, and answers with the state that it is
+in afterwards. Each state has a random version tag. So a sender learns that the server has
+restarted, or that another has written, before its next request can do harm.
 """
 
 from __future__ import annotations
@@ -23,17 +26,18 @@ import numpy as np
 import xxhash
 
 from mxrec.format.manifest import Save
+from mxrec.serving.dense_layout import DenseLayout
 from mxrec.serving.layouts import Layout
 
-FORMAT = 1
-STATUS = "mxrec_status"
+FORMAT = 2
+STATUS, UPDATE = "mxrec_status", "mxrec_update"
 
 # The body of PUT is ids and then a line for each, whose first word is HAS_ROW, or REMOVED before
 # the default row. That of STAGE is some lines of a table, which SWAP puts in the old one's place.
 PUT, STAGE, SWAP = 1, 2, 3
 HAS_ROW, REMOVED = 1, 2
 STATE_WORDS = 5
-HEADER_WORDS = 3 + 2 * STATE_WORDS
+HEADER_WORDS = 4 + 2 * STATE_WORDS
 # A request that does nothing, as no version tag is negative.
 IDLE = b"\xff" * 8 * HEADER_WORDS
 
@@ -44,10 +48,6 @@ _STAGE_BYTES = 1 << 19
 
 # Gives a signature's answer to a request.
 Call = Callable[[str, bytes], bytes]
-
-
-def update_signature(table_name: str) -> str:
-    return f"mxrec_update_{table_name}"
 
 
 class Overtaken(ConnectionError):
@@ -65,7 +65,7 @@ class State(NamedTuple):
     toward: Save | None
 
     @classmethod
-    def first(cls, layout: Layout, saved_as: str) -> State:
+    def first(cls, layout: Layout | DenseLayout, saved_as: str) -> State:
         """Two exports begin in the same state only if the same requests suit both."""
         save = Save.named(saved_as) if saved_as else None
         return cls(xxhash.xxh3_64(describe(layout).encode()).intdigest() >> 1, save, save)
@@ -86,31 +86,48 @@ class State(NamedTuple):
         return cls(words[0], at, toward)
 
 
-def describe(layout: Layout) -> str:
+def describe(layout: Layout | DenseLayout) -> str:
     return json.dumps(dataclasses.asdict(layout))
 
 
-class ServedTable:
-    """One table of a server, as of its last answer.
+class Target:
+    """A table or the dense weights of a server, as of its last answer.
 
     Attributes:
-      overlaid: how many changes lie over the table as it was last replaced.
+      overlaid: how many changes lie over a table as it was last replaced.
     """
 
-    def __init__(self, call: Call, layout: Layout, answer: list[int]) -> None:
+    def __init__(self, call: Call, layout: Any, answer: list[int], number: int | None) -> None:
+        """`number` is None in format 1."""
         self._call, self.layout = call, layout
+        self._signature = f"{UPDATE}_{layout.name}" if number is None else UPDATE
+        self._address = [] if number is None else [number]
         self._note(answer)
+
+    def has(self, save: Save) -> bool:
+        return self.state.at == self.state.toward == save
 
     def _note(self, answer: list[int]) -> None:
         self.state, self.overlaid = State.of_words(answer), int(answer[STATE_WORDS])
 
     def _send(self, header: list[int], at: Save | None, toward: Save | None, *body: Any) -> None:
         wanted = State(secrets.randbits(63), at, toward)
-        words = np.array([*header, *self.state.words(), *wanted.words()], "<i8")
+        words = np.array([*header, *self.state.words(), *wanted.words(), *self._address], "<i8")
         request = b"".join(array.tobytes() for array in (words, *body))
-        self._note(json.loads(self._call(update_signature(self.layout.name), request)))
+        self._note(json.loads(self._call(self._signature, request)))
         if self.state != wanted:
             raise Overtaken("it keeps restarting, or another follower is writing to it")
+
+    def replace(self, lines: np.ndarray, save: Save) -> None:
+        """Replaces all that it holds, at once, with its layout's `lines` of a save."""
+        step = _STAGE_BYTES // (8 * self.layout.line_words)
+        for start in range(0, len(lines), step):
+            self._send([STAGE, len(lines), start], self.state.at, None, lines[start : start + step])
+        self._send([SWAP, len(lines), 0], save, save)
+
+
+class ServedTable(Target):
+    layout: Layout
 
     def change(self, ids: np.ndarray, rows: np.ndarray, removed: np.ndarray, save: Save) -> None:
         """Sends the rows that differ between `save` and the saves that the server's table has."""
@@ -129,25 +146,38 @@ class ServedTable:
             self._send([PUT, len(lines), 0], at, save, some_ids, lines)
         self._send([PUT, 0, 0], save, save)
 
-    def replace(self, lines: np.ndarray, save: Save) -> None:
-        """Replaces the server's whole table with the `Layout.lines` of a save."""
-        step = _STAGE_BYTES // (8 * self.layout.line_words)
-        for start in range(0, len(lines), step):
-            self._send([STAGE, len(lines), start], self.state.at, None, lines[start : start + step])
-        self._send([SWAP, len(lines), 0], save, save)
+
+class Status(NamedTuple):
+    """What a server has.
+
+    Attributes:
+      dense: its dense weights. Format 1 does not tell of them.
+      reads: by table, the counts of its lookups. Format 1 has none.
+    """
+
+    tables: list[ServedTable]
+    dense: Target | None
+    reads: dict[str, dict[str, int]]
 
 
-def served_tables(call: Call) -> list[ServedTable]:
+def status_of(call: Call) -> Status:
     answer = call(STATUS, b"")
     try:
         status = json.loads(answer)
-        if status["format"] == FORMAT:
-            return [
-                ServedTable(call, Layout(**layout), words) for layout, words in status["tables"]
+        if status["format"] in (1, FORMAT):
+            is_first = status["format"] == 1
+            tables = [
+                ServedTable(call, Layout(**layout), words, None if is_first else number)
+                for number, (layout, words) in enumerate(status["tables"])
             ]
+            if is_first:
+                return Status(tables, None, {})
+            layout, words = status["dense"]
+            dense = Target(call, DenseLayout.from_json(layout), words, len(tables))
+            return Status(tables, dense, status["stats"])
     except (ValueError, LookupError, TypeError):
         raise ValueError(f"its status is not that of an export: {answer[:200]!r}") from None
     raise ValueError(
-        f"its export has format {status['format']}, and this mxrec follows format {FORMAT}; "
+        f"its export has format {status['format']}, and this mxrec follows up to format {FORMAT}; "
         "use the mxrec that made it"
     )

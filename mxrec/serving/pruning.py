@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Iterator
+from typing import Any, Collection, Iterator, Mapping
 
 import tensorflow.compat.v1 as tf
 from tensorflow.core.framework.variable_pb2 import VariableDef
@@ -43,6 +43,15 @@ def keep_what_is_served(meta_graph: tf.MetaGraphDef, skipped: Collection[str]) -
             listing.value[:] = [name for name in listing.value if graphs.node_name(name) in names]
         if not (listing.value or key in _VARIABLES or collections[key].HasField("any_list")):
             del collections[key]
+
+
+def set_snapshots(meta_graph: tf.MetaGraphDef, reads: Mapping[str, str]) -> None:
+    """Gives variables, by name, other tensors as their values. A loader needs true reads."""
+    for key in meta_graph.collection_def.keys() & set(_VARIABLES):
+        listed = meta_graph.collection_def[key].bytes_list.value
+        for place, variable in enumerate([VariableDef.FromString(each) for each in listed]):
+            variable.snapshot_name = reads.get(variable.variable_name, variable.snapshot_name)
+            listed[place] = variable.SerializeToString()
 
 
 def _entry_points(meta_graph: tf.MetaGraphDef) -> Iterator[str]:

@@ -8,14 +8,17 @@ import threading
 
 from mxrec.config import checks
 from mxrec.serving import clients
-from mxrec.serving.follower import Follower, check_poll_secs
+from mxrec.serving.follower import Follower
+from mxrec.serving.polling import check_poll_secs, poll
 
 
 def push(arguments: argparse.Namespace) -> int:
     """Runs until it is interrupted or, with `--once`, gives 0 if all servers are up to date."""
     secs = check_poll_secs("--poll-secs", arguments.poll_secs)
     urls = dict.fromkeys(arguments.urls)
-    followers = [Follower(clients.connect(url), url, arguments.folder) for url in urls]
+    followers = [
+        Follower(clients.connect(url), url, arguments.folder, arguments.dense) for url in urls
+    ]
     stopped, served = threading.Event(), []
 
     def follow(follower: Follower) -> None:
@@ -25,7 +28,7 @@ def push(arguments: argparse.Namespace) -> int:
 
         if not arguments.once:
             try:
-                follower.poll(secs, stopped, tell)
+                poll(follower.try_refresh, secs, stopped, tell)
             finally:  # If nobody reads the output, the command must not linger with a server short.
                 stopped.set()
             return

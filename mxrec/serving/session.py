@@ -18,12 +18,14 @@ from mxrec.embedding.lookup.reader import Read, reads_in
 from mxrec.embedding.table.shards import check_session
 from mxrec.embedding.table.table import InnerTable
 from mxrec.runtime.ascend.session_options import host_config
-from mxrec.serving import graphs
+from mxrec.serving import dense, graphs
 from mxrec.serving.frozen import FrozenTable, fed_variable, fill, release_fed_arrays
 from mxrec.serving.layouts import Options
 from mxrec.serving.publishing import Rows, Servable, publish
+from mxrec.serving.rewiring import Body
 from mxrec.serving.signatures import dense_components, signature_def
-from mxrec.serving.updatable import exported_table, signature_defs
+from mxrec.serving.updatable import exported_table
+from mxrec.serving.updating import signature_defs
 
 _SCOPE = "model/"
 _ARGUMENTS = ("ids", "counts", "splits", "weights")
@@ -51,8 +53,8 @@ def export_saved_model(
       inputs: by name, the dense, sparse or ragged tensors that a request feeds. They need not be
         placeholders.
       outputs: by name, the tensors that it gets back.
-      updatable: adds the signatures by which `LiveModel` and `mxrec push` write rows. Whoever can
-        call the model can then write to it.
+      updatable: adds the signatures by which `LiveModel` and `mxrec push` write rows and dense
+        weights. Whoever can call the model can then write to it.
       quantize: `"bfloat16"`, or `"int8"` with a scale and an offset for each row.
       assets_extra: files for the folder `assets.extra`, as a dict from each name there to its path.
 
@@ -133,11 +135,17 @@ class _SessionModel(Servable):
         self.tables = list(dict.fromkeys(read.table for read in self._reads.values()))
         for table in self.tables:
             check_session(table, sess)
+        self._dense = None
+        if options.updatable:
+            self._dense = dense.of_graph(graph, self._source, nodes, self._source.node, fed)
 
     def write(self, path: str, rows: Rows) -> None:
         with tf.Graph().as_default():
             renamed, arguments, frozen = self._build_scaffold()
-            signatures = signature_defs(list(frozen.values()))
+            signatures = {}
+            if self._dense:
+                self._dense.build(fed_variable)
+                signatures = signature_defs(list(frozen.values()), self._dense)
             saver = tf.train.Saver(allow_empty=True, sharded=True)
             meta_graph = saver.export_meta_graph()
 
@@ -146,7 +154,12 @@ class _SessionModel(Servable):
                 return f"^{_SCOPE}{reference[1:]}"
             return renamed.get(graphs.tensor_name(reference), _SCOPE + reference)
 
-        self._copy_nodes(meta_graph.graph_def, arguments, rewired)
+        scaffold, of_dense = meta_graph.graph_def, []
+        self._copy_nodes(scaffold, arguments, rewired)
+        if self._dense:
+            model = [node for node in scaffold.node if node.name.startswith(_SCOPE)]
+            self._dense.rewire(Body(scaffold, model), scaffold.library, rewired)
+            of_dense = [(variable.name, value) for variable, value in self._dense.values()]
         with tf.Graph().as_default() as graph, tf.Session(config=host_config()) as sess:
             saver = tf.train.import_meta_graph(meta_graph)
             names = [renamed[variable.name] for variable in self._variables]
@@ -156,7 +169,7 @@ class _SessionModel(Servable):
                 for part, value in own.values(*rows(table)).items()
             )
             by_name = {variable.name: variable for variable in tf.global_variables()}
-            values = itertools.chain(zip(names, self._values()), of_tables)
+            values = itertools.chain(zip(names, self._values()), of_dense, of_tables)
             fill(sess, ((by_name[name], value) for name, value in values))
 
             def counterpart(tensor: tf.Tensor) -> tf.Tensor:

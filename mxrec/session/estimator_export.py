@@ -25,8 +25,9 @@ from mxrec.format.keeping import Kept
 from mxrec.format.offline import reading
 from mxrec.format.opening import Opened, Place
 from mxrec.io import paths, trees
-from mxrec.serving import frozen, pruning, updatable
+from mxrec.serving import dense, frozen, graphs, pruning, updatable, updating
 from mxrec.serving.layouts import Options, Source
+from mxrec.serving.rewiring import Body
 from mxrec.session.warm_source import exported_tables
 
 _LOG = logging.getLogger("mxrec")
@@ -44,6 +45,7 @@ class Export:
         self.mode = tf.estimator.ModeKeys.PREDICT
         self._signatures: dict[str, Any] = {}
         self._frozen: dict[InnerTable, frozen.FrozenTable] = {}
+        self._dense: dense.DenseWeights | None = None
         self._initializers: list[str] = []
 
     def read(self, read: Read) -> tf.Tensor:
@@ -56,14 +58,20 @@ class Export:
             self._frozen[read.table] = made
         return self._frozen[read.table].read(read)
 
-    def saver(self, of_model: tf.train.Saver, matching: Matching) -> tf.train.Saver:
-        """The saver by which the stock export reads the checkpoint and writes the variables."""
+    def saver(self, of_model: tf.train.Saver, matching: Matching, outputs: Any) -> tf.train.Saver:
+        """The saver by which the stock export reads the checkpoint and writes the variables.
+
+        `outputs` is the model's `export_outputs`.
+        """
         of_model.build()
         self._matching = matching
         saved = savers.saved_variables(of_model) or savers.all_saveables()
         self.options.check_tables(len(self._frozen))
-        self._signatures = updatable.signature_defs(list(self._frozen.values()))
         own = [v for table in self._frozen.values() for v in table.variables.values()]
+        if self.options.updatable:
+            self._dense = _dense_weights(of_model, outputs)
+            self._signatures = updating.signature_defs(list(self._frozen.values()), self._dense)
+            own += self._dense.variables.values()
         for variable in own:
             tf.add_to_collection(tf.GraphKeys.GLOBAL_VARIABLES, variable)
         lenient: list[Any] = [inner_of(t).store.initializer for t in get_existing_tables()]
@@ -94,6 +102,8 @@ class Export:
         return _ExportSaver([*saved, *own], restore)
 
     def _values(self, opened: Opened | None, live: Sequence[str]) -> Iterator[tuple[Any, Any]]:
+        if self._dense:
+            yield from self._dense.values()
         for table, exported in self._frozen.items():
             source, count, saved_as = self._rows(table, opened, live)
             if not count:
@@ -131,9 +141,33 @@ class Export:
         """Amends the exported graph in place, if it has tables."""
         if self._initializers:
             frozen.release_fed_arrays()
+            if self._dense:
+                _rewire(meta_graph, self._dense)
             for name, signature in self._signatures.items():
                 meta_graph.signature_def[name].CopyFrom(signature)
             pruning.keep_what_is_served(meta_graph, self._initializers)
+
+
+def _dense_weights(saver: tf.train.Saver, outputs: Mapping[str, Any]) -> dense.DenseWeights:
+    """The variables that the outputs read, under the names by which this saver restores them."""
+    graph = tf.get_default_graph()
+    source = graph.as_graph_def()
+    # Each kind of `ExportOutput`, and a user's own, keeps its tensors in other attributes.
+    held = tf.nest.flatten([vars(output) for output in outputs.values()], expand_composites=True)
+    tensors = [each.name for each in held if isinstance(each, (tf.Tensor, tf.Variable))]
+    nodes, _ = graphs.needed_nodes(source, tensors, {})
+    saving, _ = graphs.needed_nodes(source, [saver.saver_def.save_tensor_name], {})
+    weights = dense.of_graph(graph, source, nodes, saving)
+    with tf.name_scope(None):
+        weights.build(_unlisted_variable)
+    return weights
+
+
+def _rewire(meta_graph: tf.MetaGraphDef, weights: dense.DenseWeights) -> None:
+    graph, signatures = meta_graph.graph_def, meta_graph.signature_def.values()
+    infos = [info for signature in signatures for info in signature.outputs.values()]
+    nodes, _ = graphs.needed_nodes(graph, [t for i in infos for t in pruning.tensors_of(i)], {})
+    pruning.set_snapshots(meta_graph, weights.rewire(Body(graph, nodes), graph.library))
 
 
 def _unlisted_variable(dtype: tf.DType, shape: Any, name: str) -> Any:

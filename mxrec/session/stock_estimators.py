@@ -95,7 +95,7 @@ def _build_model(stock: Callable[..., Any], estimator: Any, args: Any, kwargs: A
         return spec
     own = saver_of(spec) or tf.train.Saver(sharded=True)
     options = options_of(own) if isinstance(own, Saver) else coverage.estimator_options(graph)
-    saver = export.saver(own, CheckpointManager(**options).matching)
+    saver = export.saver(own, CheckpointManager(**options).matching, spec.export_outputs)
     return spec._replace(scaffold=tf.train.Scaffold(saver=saver, copy_from_scaffold=spec.scaffold))
 
 

@@ -32,15 +32,13 @@ def test_an_export_follows_the_model_dir_and_starts_another(start, tmp_path, war
     estimator.train(inputs(*examples(1)))
     rows = dict(zip(*mxrec.read_table(estimator.latest_checkpoint(), "item")))
     exact = np.array([rows[key] for key in ALL])
-    weights = estimator.get_variable_value("weights")
     export = estimator.export_saved_model(str(tmp_path / "exports"), receiver, quantize=None)
     with mxrec.serving.LiveModel(export, tmp_path / "run", None) as model:
         assert model.step == 6
         assert_close(model.predict(id=ALL)["score"], scores(estimator))
         estimator.train(inputs(*examples(2)))
-        assert model.refresh() == 12
-        rows = dict(zip(*mxrec.read_table(estimator.latest_checkpoint(), "item")))
-        assert_close(model.predict(id=ALL)["score"], [rows[key] @ weights for key in ALL])
+        assert model.refresh() == model.dense_step == 12
+        assert_close(model.predict(id=ALL)["score"], scores(estimator))
     np.testing.assert_array_equal(started_from(export, tmp_path / "exact"), exact)
     assert warnings_logged == []
 
@@ -49,6 +47,37 @@ def test_an_export_follows_the_model_dir_and_starts_another(start, tmp_path, war
     export = exporter.export(estimator, str(tmp_path / "latest"), prefix, {}, True)
     assert started_from(os.fsdecode(export), tmp_path / "rounded") == pytest.approx(exact, abs=1e-3)
     assert len(warnings_logged) == 1 and "rounded to int8" in warnings_logged[0]
+
+
+@pytest.mark.parametrize("use_resource", [False, True])
+def test_partitioned_cached_and_averaged_weights_follow(start, tmp_path, use_resource):
+    def model_fn(features, labels, mode):
+        table = mxrec.get_embedding_table("item", DIM, 2 * IDS, FIRST)
+        options = {"use_resource": use_resource, "caching_device": lambda op: op.device}
+        with tf.variable_scope("top", **options):
+            parts = tf.fixed_size_partitioner(2)
+            kernel = tf.get_variable("kernel", [DIM, 3], partitioner=parts)
+            bias = tf.get_variable("bias", [])
+        rows = mxrec.embedding_lookup(table, features["id"])
+        score = tf.reduce_sum(tf.matmul(rows, kernel), 1) + bias
+        average = tf.train.ExponentialMovingAverage(0.5)
+        if labels is None:
+            names = {"top/kernel": kernel, average.average_name(bias): bias}
+            saver = tf.train.Saver({**names, "global_step": tf.train.get_global_step()})
+            return tf.estimator.EstimatorSpec(
+                mode, {"score": score}, scaffold=tf.train.Scaffold(saver=saver)
+            )
+        loss = tf.reduce_mean(tf.square(score - labels))
+        step = mxrec.SGDOptimizer(0.1).minimize(loss, tf.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, None, loss, tf.group(step, average.apply([bias])))
+
+    start()
+    estimator = mxrec.estimator.Estimator(model_fn, str(tmp_path / "run"), updatable=True)
+    estimator.train(inputs(*examples(1))).export_saved_model(str(tmp_path / "exports"), receiver)
+    estimator.train(inputs(*examples(2)))
+    with mxrec.serving.LiveModel(tmp_path / "exports", tmp_path / "run", None) as model:
+        assert model.refresh() == 12
+        assert_close(model.predict(id=ALL)["score"], scores(estimator))
 
 
 def test_an_export_with_sorted_ids_starts_a_model(start, tmp_path):

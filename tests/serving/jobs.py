@@ -85,9 +85,68 @@ class Job:
             np.testing.assert_array_equal(answer[name], rows)
 
 
+class Ranker:
+    """A model of a table and dense weights, whose trainer's own outputs are the oracle."""
+
+    IDS = np.arange(-2, 30)
+
+    def __init__(self, sess, width=5, use_resource=True, **of_saver):
+        self.sess, self.ids = sess, tf.placeholder(tf.int64, [None])
+        self.table = mxrec.get_embedding_table("item", 4, 64, 0.25)
+        random = np.random.RandomState(0)
+        self.first, self.second = (
+            tf.Variable(np.float32(random.randn(*shape)), name=name, use_resource=use_resource)
+            for name, shape in [("first", (4, width)), ("second", (width,))]
+        )
+
+        def score(training):
+            rows = mxrec.embedding_lookup(self.table, self.ids, training=training)
+            return tf.reduce_sum(tf.tanh(tf.matmul(rows, self.first)) * self.second, 1)
+
+        loss = tf.reduce_mean(tf.square(score(True) - tf.cast(self.ids % 3, tf.float32)))
+        self._step, self.score = mxrec.AdagradOptimizer(0.1).minimize(loss), score(False)
+        self.saver, self._random = mxrec.Saver(**of_saver), random
+        sess.run([tf.global_variables_initializer(), mxrec.get_init_hashtable_op()])
+        self.saved = {}
+
+    def train(self):
+        self.sess.run(self._step, {self.ids: self._random.randint(0, 30, 8)})
+        return self.sess.run(self.score, {self.ids: self.IDS})
+
+    def save(self, folder, step):
+        """Trains first."""
+        self.saved[step] = self.train()
+        return self.saver.save(self.sess, f"{folder}/model", step, write_meta_graph=False)
+
+    def export(self, path):
+        outputs = {"score": self.score}
+        mxrec.export_saved_model(self.sess, path, {"ids": self.ids}, outputs, updatable=True)
+        return path
+
+    def is_served(self, predict, step):
+        return np.allclose(predict(ids=self.IDS)["score"], self.saved[step], 1e-6, 1e-6)
+
+
+def actions_of(model):
+    """A list that receives the action of each request that writes to a `LiveModel`."""
+    follower = model._versions.current.follower
+    actions, call = [], follower._call
+
+    def noting(name, request):
+        actions.extend(np.frombuffer(request[:8], np.int64).tolist())
+        return call(name, request)
+
+    follower._call = noting
+    return actions
+
+
+def flip_bit(file, at=-1):
+    """A second call mends the file."""
+    data = bytearray(file.read_bytes())
+    data[at] ^= 1
+    file.write_bytes(data)
+
+
 def damage(folder, step, pattern="*.rows.values.npy"):
     """Flips a bit in the last such file of a step. A second call mends it."""
-    file = sorted((folder / f"mxrec-{step}").glob(pattern))[-1]
-    data = bytearray(file.read_bytes())
-    data[-1] ^= 1
-    file.write_bytes(data)
+    flip_bit(sorted((folder / f"mxrec-{step}").glob(pattern))[-1])

@@ -1,6 +1,5 @@
 """A live model ends up equal to the newest step, and is never wrong on the way."""
 
-import json
 import queue
 import shutil
 import threading
@@ -18,26 +17,13 @@ from mxrec.io import connection
 from mxrec.serving import LiveModel, follower, protocol
 from tests.driver import INT64_MAX, INT64_MIN
 from tests.environment import needs_eager, newest_only, oldest_and_newest
-from tests.serving.jobs import Job, damage
+from tests.serving.jobs import Job, actions_of, damage
 
 TWO = {"item": 3, "user.v-2": 4}
 
 
-def actions_of(model):
-    """A list that receives the action of each request that writes to the model."""
-    actions, call = [], model._follower._call
-
-    def noting(name, request):
-        actions.extend(np.frombuffer(request[:8], np.int64).tolist())
-        return call(name, request)
-
-    model._follower._call = noting
-    return actions
-
-
 def overlaid(model):
-    status = json.loads(model._call(protocol.STATUS, b""))
-    return max(words[-1] for _, words in status["tables"])
+    return max(table.overlaid for table in model._versions.current.status().tables)
 
 
 def test_it_follows_deltas_whole_saves_pruning_and_rollbacks(sess, tmp_path, warnings_logged):
@@ -253,7 +239,7 @@ def test_any_sequence_of_deaths_and_restarts_ends_at_the_newest_step(
             model = LiveModel(tmp_path / "export", job.folder, None)
         elif fate["in"] == 0 and fate["is"] == "rival":
             model.refresh()
-        answer = model._call(name, request)
+        answer = model._versions.current.call(name, request)
         if fate["in"] == 0 and fate["is"] == "death":
             raise KeyboardInterrupt
         return answer

@@ -10,7 +10,7 @@ import pytest
 
 from mxrec import cli
 from tests.environment import IS_NEWEST, newest_only
-from tests.serving.jobs import Job, damage
+from tests.serving.jobs import Job, Ranker, damage
 
 if IS_NEWEST:
     from tests.serving.tf_serving import LABEL, VERSION, Server
@@ -88,6 +88,21 @@ def pusher(job, url, folder):
             yield process
         finally:
             process.kill()
+
+
+def test_dense_weights_are_pushed_without_tensorflow(native_sess, tmp_path):
+    job = Ranker(native_sess, 70_001)  # They take three requests.
+    job.folder = tmp_path / "run"
+    job.save(job.folder, 1)
+    with Server(job.export(tmp_path / "export")) as server:
+        job.save(job.folder, 2)
+        assert push(job, server.grpc_url, "--no-dense") == 0
+        assert not job.is_served(server.predict, 2)
+        assert push(job, server.grpc_url) == 0 and job.is_served(server.predict, 2)
+        job.save(job.folder, 3)
+        with pusher(job, server.rest_url, tmp_path) as process:
+            assert process.stdout.readline().endswith("serves step 3\n")
+        assert job.is_served(server.predict, 3)
 
 
 @pytest.mark.parametrize("kind", ["rest_url", "grpc_url"])

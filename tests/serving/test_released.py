@@ -3,6 +3,9 @@
 import shutil
 from pathlib import Path
 
+import pytest
+import tensorflow.compat.v1 as tf
+
 import mxrec
 from mxrec import cli
 from mxrec.serving import LiveModel
@@ -33,7 +36,9 @@ def test_the_folder_resolves_as_it_did():
     assert cli.main(["verify", str(RELEASED / "ckpt")]) == 0
 
 
-def test_the_export_follows_the_folder_and_the_saves_of_this_release(native_sess, tmp_path):
+def test_the_export_follows_the_folder_and_the_saves_of_this_release(
+    native_sess, tmp_path, warnings_logged
+):
     folder = shutil.copytree(RELEASED / "ckpt", tmp_path / "ckpt")
     # TensorFlow takes such a name for a pattern.
     export = shutil.copytree(RELEASED / "export", tmp_path / "hidden=[64,32]" / "1")
@@ -52,4 +57,12 @@ def test_the_export_follows_the_folder_and_the_saves_of_this_release(native_sess
         saver.save(native_sess, folder, 5, incremental=True)
         model.refresh()
         assert served() == (5, [8, *ROWS[3][1:]])
+
+        native_sess.run([table.upsert([0], [[9.0]]), tf.Variable(1.0).initializer])
+        mxrec.Saver().save(native_sess, folder / "model", 6)
+        model.refresh()
+        assert served() == (6, [9, *ROWS[3][1:]]) and model.dense_step is None
+        assert "takes rows but no dense weights" in warnings_logged[-1]
+        with pytest.raises(ValueError, match="export the model again"):
+            model.stats()
     assert stored(folder, 4) == ROWS[4]

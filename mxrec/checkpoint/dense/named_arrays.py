@@ -15,6 +15,9 @@ from mxrec.format.offline.reading import read_table
 
 Arrays = Dict[str, np.ndarray]
 
+# In a weight's label, this marks the name of a layer that the user has not named.
+UNNAMED = "#"
+
 _FILE = "keras.npz"
 # Some checkpoints have the file as a table: its length and then its bytes, three to a
 # float32, in the rows 0, 1, 2, ...
@@ -42,12 +45,17 @@ class ArraysReader(DenseReader):
         self._prepare = prepare
 
     def check(self, folder: Folder, stored: Manifest) -> None:
-        with np.load(io.BytesIO(_read(folder, stored))) as file:
+        with stored_arrays(folder, stored) as file:
             self._assign = self._prepare({name: file[name] for name in file.files})
 
     def restore(self) -> bool:
         self._assign()
         return True
+
+
+def stored_arrays(folder: Folder, stored: Manifest) -> Any:
+    """A mapping that reads each array when it is asked for, and a context manager."""
+    return np.load(io.BytesIO(_read(folder, stored)))
 
 
 def _read(folder: Folder, stored: Manifest) -> bytes:
