@@ -32,11 +32,11 @@ class _Run:
     """What the callbacks know of a model that they have restored, saved or seen training.
 
     Attributes:
-      first_rows: the fingerprints of the rows that the program wrote before the first step.
+      fingerprints: those of the rows and weights that the program wrote before the first step.
       epochs: for each folder that it has come from or goes to, how many epochs have ended there.
     """
 
-    first_rows: list[str]
+    fingerprints: list[str]
     epochs: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
@@ -66,7 +66,7 @@ class Checkpoint(keras.callbacks.Callback):
       ValueError: an argument is out of range. Restoring raises it if the checkpoint does not fit
         the model, which is then unchanged.
       RuntimeError: `fit` raises it if restoring would undo a change that the program has made to a
-        table. Call `restore` before making the change.
+        table or a layer. Call `restore` before making the change.
 
     >>> import keras
     >>> def build():
@@ -188,7 +188,7 @@ class Checkpoint(keras.callbacks.Callback):
         if self._is_new(model):
             source = self._source()
             if source is not None:
-                made = edits.made_to(_tables(model))
+                made = edits.made_to(model)
                 self._load(model, source, None, self._manager.matching, made)
         self._adopt(model)
         self._saved_step, self._has_begun_epoch = step_of(model), False
@@ -246,7 +246,7 @@ class Checkpoint(keras.callbacks.Callback):
                 f"{self.start_from}; call restore(model) first, or leave start_from out"
             )
         if model not in _runs:
-            _runs[model] = _Run([] if step_of(model) else edits.made_to(_tables(model)).written)
+            _runs[model] = _Run([] if step_of(model) else list(edits.made_to(model).written))
         _runs[model].epochs.setdefault(self._key, 0)
 
     def _note_epochs(self, epochs: int) -> None:
@@ -265,11 +265,11 @@ class Checkpoint(keras.callbacks.Callback):
         resuming = folder == self.directory
 
         def prepare(stored: Arrays) -> Callable[[], None]:
-            first_rows = [str(each) for each in stored.get("first_rows", ())]
+            fingerprints = [str(each) for each in stored.get("fingerprints", ())]
             if made is not None:
-                made.refuse_undoing(first_rows, folder)
+                made.refuse_undoing(fingerprints, folder)
             runs.append(
-                _Run(first_rows, {self._key if resuming else _key(folder): int(stored["epochs"])})
+                _Run(fingerprints, {self._key if resuming else _key(folder): int(stored["epochs"])})
             )
             return model_state.assignment(model, stored, matching.state, folder)
 
@@ -277,7 +277,7 @@ class Checkpoint(keras.callbacks.Callback):
         step = self._manager.load(_tables(model), None, lambda: request)
         for holder in holders_in(model):
             holder.proxy.forget_steps()
-        edits.forget(_tables(model))
+        edits.forget(model)
         _runs[model] = runs[-1]
         _LOG.info("%s from step %d of %s", "resumed" if resuming else "started", step, folder)
 
@@ -286,12 +286,12 @@ class Checkpoint(keras.callbacks.Callback):
         arrays: Arrays = {
             "epochs": np.array(run.epochs[self._key], np.int64),
             **model_state.arrays_of(model),
-            **({"first_rows": np.array(run.first_rows)} if run.first_rows else {}),
+            **({"fingerprints": np.array(run.fingerprints)} if run.fingerprints else {}),
         }
         spared = [holder.table for holder in holders_in(model) if not holder.evicts]
         request = SaveRequest(self.directory, step, ArraysWriter(arrays), spared=spared)
         self._manager.save(_tables(model), None, lambda: request)
-        edits.forget(_tables(model))
+        edits.forget(model)
         self._saved_step = step
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from mxrec.compat.keras import models, versions
 from mxrec.embedding.table.table import ON_NEW_TABLE
-from mxrec.keras import casts, config, export, files, reports, weight
+from mxrec.keras import casts, config, edits, export, files, reports, weight
 from mxrec.keras.holder import TableHolder, has_tables, hidden_in, holders_in, kept_by
 
 
@@ -24,7 +24,7 @@ def _install_the_rest() -> None:
     models.leave_batch_size_open(has_tables)
     models.wrap_loops(casts.raise_as_eagerly)
     models.wrap_weights(_get_weights, _set_weights)
-    models.wrap_files(files.save_beside, files.load_by_name)
+    models.wrap_files(files.save_beside, _load_weights)
     models.wrap_legacy_h5(files.refuse_legacy_h5)
     models.add_to_saves(lambda layer: kept_by(layer).items(), hidden_in)
     models.wrap_export(export.in_place_of_keras)
@@ -47,8 +47,14 @@ def _get_weights(wrapped: Any, layer: Any, arguments: Any, keywords: Any) -> Any
     return own + [holder.weight.numpy() for holder in _without_weights(layer)]
 
 
+def _load_weights(wrapped: Any, owner: Any, arguments: Any, keywords: Any) -> Any:
+    edits.note_assignment(arguments[0] if arguments else keywords["model"])
+    return files.load_by_name(wrapped, owner, arguments, keywords)
+
+
 def _set_weights(wrapped: Any, layer: Any, arguments: Any, keywords: Any) -> Any:
     """Checks what every table is given before any weight changes."""
+    edits.note_assignment(layer)
     tables = {id(holder.weight): holder for holder in holders_in(layer)}
     if not tables:
         return wrapped(*arguments, **keywords)

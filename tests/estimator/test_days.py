@@ -17,6 +17,8 @@ def model_fn(features, labels, mode, params):
         table = mxrec.get_embedding_table(name, 2, size, 0.5)
         score += tf.reduce_sum(mxrec.embedding_lookup(table, features["id"]), axis=1)
     score *= tf.get_variable("scale", initializer=1.0)
+    if "newer" in params["sizes"]:
+        score += tf.get_variable("tower/bias", initializer=0.0)
     if labels is None:
         return tf.estimator.EstimatorSpec(mode, {"score": score})
     loss = tf.reduce_sum(tf.square(score - labels))
@@ -32,7 +34,8 @@ def test_a_new_day_keeps_the_optimizers_state_also_with_a_new_and_a_smaller_tabl
     start()
 
     def day(name, yesterday=None, sizes=None, **options):
-        source = yesterday and tf.estimator.WarmStartSettings(yesterday.model_dir, [".*"])
+        taken = ["(?!tower/)" if "newer" in (sizes or ()) else ".*"]
+        source = yesterday and tf.estimator.WarmStartSettings(yesterday.model_dir, taken)
         config = tf.estimator.RunConfig(save_summary_steps=0, log_step_count_steps=None)
         params = {"sizes": sizes or {"item": 12}}
         return mxrec.estimator.Estimator(
@@ -52,3 +55,6 @@ def test_a_new_day_keeps_the_optimizers_state_also_with_a_new_and_a_smaller_tabl
     assert_close(expected[expected != 0], scores(tuesday)[expected != 0])
     export = os.fsdecode(changed.export_saved_model(str(tmp_path / "exports"), receiver))
     assert_close(served.by_session(export, {"id": ALL})["score"], expected)
+
+    wider = day("thursday", tuesday, {"item": 12, "newer": 12}, missing="empty")
+    assert_close(scores(wider), scores(tuesday))

@@ -94,6 +94,7 @@ CHANGES = {
     "clear": lambda model: table_of(model).clear(),
     "upsert": lambda model: table_of(model).upsert([1], [[7.0, 7.0]]),
     "set_weights": lambda model: model.set_weights(around(our_layer()).get_weights()),
+    "dense": lambda model: model.layers[-1].set_weights([np.ones((6, 1)), np.ones(1)]),
 }
 
 
@@ -102,7 +103,7 @@ def test_fit_undoes_no_change_and_save_stores_it(tmp_path):
     for change in CHANGES.values():
         model, checkpoint = adam_twins()[0], Checkpoint(tmp_path)
         change(model)
-        with pytest.raises(RuntimeError, match=r'"item".*restore\(model\) before'):
+        with pytest.raises(RuntimeError, match=r'"(item|dense.*)".*restore\(model\) before'):
             fit(model, callbacks=[checkpoint])
         with pytest.raises(RuntimeError, match=r"restore\(model\) first"):
             checkpoint.save(model)
@@ -120,6 +121,7 @@ def test_a_job_that_writes_its_first_rows_by_hand_resumes(tmp_path):
         model = around(our_layer(weights=None))
         model.compile(optimizers.Adam(0.1), "mse", run_eagerly=True)
         table_of(model).remove([])
+        model.layers[-1].set_weights(model.layers[-1].get_weights())
         table_of(model).upsert(np.arange(4), rows)
         fit(model, callbacks=[Checkpoint(tmp_path)])
         return model
