@@ -48,6 +48,7 @@ __all__ = [
     "shutdown",
     "stop_requested",
     "string_ids",
+    "top_k",
     "version",
 ]
 

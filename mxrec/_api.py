@@ -24,6 +24,7 @@ from mxrec.embedding.lookup.pooled import embedding_lookup_sparse as embedding_l
 from mxrec.embedding.lookup.pooled import (
     safe_embedding_lookup_sparse as safe_embedding_lookup_sparse,
 )
+from mxrec.embedding.lookup.top_k import top_k as top_k
 from mxrec.embedding.optimizers import stock as _stock_optimizers
 from mxrec.embedding.optimizers.catalog import AdadeltaOptimizer as AdadeltaOptimizer
 from mxrec.embedding.optimizers.catalog import AdagradOptimizer as AdagradOptimizer

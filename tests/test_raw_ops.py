@@ -25,11 +25,11 @@ OPS = sorted(
 )
 ON_SETS = {
     *("lookup_tables", "read_tables", "update_tables", "gather_state", "scatter_state"),
-    *("shard_sizes", "warn_of_skew"),
+    *("uncounted_lookup_tables", "shard_sizes", "warn_of_skew"),
 }
 NOT_ON_A_TABLE = {
     *("common_time", "read_flag", "raise_flag", "create_shard", "unique", "exchange", "watch"),
-    *("device_reserve", "device_bags", "keep_stream"),
+    *("device_reserve", "device_bags", "keep_stream", "search_matrix"),
     *(name for name in OPS if name.startswith("expand")),
 }
 TABLE_OPS = [name for name in OPS if name not in NOT_ON_A_TABLE]
@@ -58,6 +58,7 @@ EXPANSION = {
     "weights": np.ones(4, np.float32),
 }
 GRADIENT = np.ones((2, DIM), np.float32)
+SEARCH = {"queries": GRADIENT, "k": np.int32(3), "max_norm": np.float32(1)}
 
 
 def text(string):
@@ -164,6 +165,11 @@ class Rig:
             "create_shard": settings("host"),
             "lookup_tables": dict(request, **MOMENT),
             "read_tables": request,
+            "uncounted_lookup_tables": request,
+            "sample": {"bits": IDS, "power": np.float32(0.5)},
+            "search": SEARCH,
+            "search_matrix": dict(SEARCH, ids=IDS, rows=rows),
+            "device_uncounted_locate_lookup": dict(BATCH, **padded),
             "warn_of_skew": {"sizes": np.int64([3, 4])},
             "unique": dict(request, owners=np.int64(2)),
             "expect": {"rule": text("adagrad"), "first_state": np.ones(DIM, np.float32)},

@@ -7,6 +7,7 @@
 #include "ops/collective.h"
 #include "ops/handles.h"
 #include "ops/inputs.h"
+#include "ops/search.h"
 
 namespace mxrec {
 namespace {
@@ -39,12 +40,14 @@ LookupContext LookupContextInput(Context& context, int index, const Shard& shard
   return lookup_context;
 }
 
+template <bool kCounted>
 void Lookup(Context& context, CachedShard& shard) {
   const Batch batch = BatchInput(context, 1);
   const AllocateLocated outputs =
       LocatedOutputs(context, shard, context.Scalar<int64_t>(4, "padded"));
   int32_t* const lookup_context = context.Output<int32_t>(4, {LookupContext::Ints(batch.ids.size)});
-  PinOutput(context, 3, shard.PlanLookup(batch, MomentInput(context, 5), lookup_context, outputs));
+  const Moment moment = kCounted ? MomentInput(context, 5) : Moment::Uncounted();
+  PinOutput(context, 3, shard.PlanLookup(batch, moment, lookup_context, outputs));
 }
 
 void Read(Context& context, CachedShard& shard) {
@@ -64,6 +67,12 @@ void ReadPlan(Context& context, CachedShard& shard) {
 void Export(Context& context, CachedShard& shard) {
   const auto ids = [&](int64_t size) { return context.Output<int64_t>(4, {size}); };
   PinOutput(context, 3, shard.PlanExport(ids, LocatedOutputs(context, shard, false)));
+}
+
+void TopKOfHost(Context& context, CachedShard& shard) {
+  const auto ids = [&](int64_t size) { return context.Output<int64_t>(4, {size}); };
+  const Search search = SearchInput(context, 1, 5);
+  PinOutput(context, 3, shard.PlanTopK(search, ids, LocatedOutputs(context, shard, false)));
 }
 
 void Upsert(Context& context, CachedShard& shard) {
@@ -115,7 +124,12 @@ void ConfirmUpdate(Context& context, CachedShard& shard) {
          {kHandle, "ids: int64", "counts: int64", "padding_id: int64", "padded: int64",
           "now: int64", "wall_clock: int64"},
          {"cache_slots: int32", "places: int32", "extras: float", "pin: int64", "context: int32"}},
-        Kernel<Collective<OnShard<Lookup>>>),
+        Kernel<Collective<OnShard<Lookup<true>>>>),
+    RegisterOp(
+        {"MxrecCachedUncountedLocateLookup",
+         {kHandle, "ids: int64", "counts: int64", "padding_id: int64", "padded: int64"},
+         {"cache_slots: int32", "places: int32", "extras: float", "pin: int64", "context: int32"}},
+        Kernel<Collective<OnShard<Lookup<false>>>>),
     RegisterOp({"MxrecCachedLocateRead",
                 {kHandle, "ids: int64", "counts: int64", "padding_id: int64", "padded: int64"},
                 {"cache_slots: int32", "places: int32", "extras: float", "pin: int64"}},
@@ -129,6 +143,11 @@ void ConfirmUpdate(Context& context, CachedShard& shard) {
          {kHandle},
          {"cache_slots: int32", "places: int32", "extras: float", "pin: int64", "ids: int64"}},
         Kernel<OnShard<Export>>),
+    RegisterOp({"MxrecCachedLocateSearch",
+                {kHandle, "queries: float", "k: int32", "max_norm: float"},
+                {"cache_slots: int32", "places: int32", "extras: float", "pin: int64", "ids: int64",
+                 "scores: float", "best: int64"}},
+               Kernel<Collective<OnShard<TopKOfHost>>>),
     RegisterOp({"MxrecCachedLocateUpsert",
                 {kHandle, "ids: int64", "rows: float"},
                 {"targets: int32", "pin: int64"}},

@@ -51,6 +51,7 @@ void FindBags(Context& context) {
   VectorOutput(context, 0, {bags.ResultRows().data(), positions});
 }
 
+template <bool kCounted>
 void Lookup(Context& context, DeviceShard& shard) {
   const Batch batch = BatchInput(context, 1);
   const int64_t padded = context.Scalar<int64_t>(4, "padded");
@@ -58,8 +59,9 @@ void Lookup(Context& context, DeviceShard& shard) {
     const int64_t size = std::max(used, padded ? kFixedRows + batch.ids.size : 0);
     return std::pair(size, context.Output<int32_t>(4, {LookupContext::Ints(size)}));
   };
-  shard.PlanUniqueRows(batch, MomentInput(context, 5), context.Output<int32_t>(5, {batch.ids.size}),
-                       allocate, LocatedOutputs(context, shard, padded));
+  const Moment moment = kCounted ? MomentInput(context, 5) : Moment::Uncounted();
+  shard.PlanUniqueRows(batch, moment, context.Output<int32_t>(5, {batch.ids.size}), allocate,
+                       LocatedOutputs(context, shard, padded));
 }
 
 void Read(Context& context, DeviceShard& shard) {
@@ -139,7 +141,11 @@ std::vector<const char*> LocatedAnd(std::vector<const char*> outputs) {
                 {kHandle, "ids: int64", "counts: int64", "padding_id: int64", "padded: int64",
                  "now: int64", "wall_clock: int64"},
                 LocatedAnd({"context: int32", "inverse: int32"})},
-               Kernel<Collective<OnShard<Lookup>>>),
+               Kernel<Collective<OnShard<Lookup<true>>>>),
+    RegisterOp({"MxrecDeviceUncountedLocateLookup",
+                {kHandle, "ids: int64", "counts: int64", "padding_id: int64", "padded: int64"},
+                LocatedAnd({"context: int32", "inverse: int32"})},
+               Kernel<Collective<OnShard<Lookup<false>>>>),
     RegisterOp({"MxrecDeviceLocateRead",
                 {kHandle, "ids: int64", "counts: int64", "padding_id: int64", "padded: int64"},
                 LocatedAnd({})},

@@ -15,12 +15,15 @@ TableSet TablesInput(Context& context, Inputs& inputs, int64_t count) {
   return TableSet(std::move(shards));
 }
 
-template <bool kTraining>
+enum class Kind { kCounted, kUncounted, kReadOnly };
+
+template <Kind kKind>
 void Lookup(Context& context) {
+  constexpr bool kTraining = kKind != Kind::kReadOnly, kCounted = kKind == Kind::kCounted;
   const KernelScope scope;
   const Span<const RequestForm> forms = FormsInput<RequestForm>(context);
   const int64_t count = forms.size;
-  Inputs inputs(context, kTraining ? 3 : 1);
+  Inputs inputs(context, kCounted ? 3 : 1);
   const TableSet tables = TablesInput(context, inputs, count);
   std::vector<TableSet::Query> queries;
   for (int64_t i = 0; i < count; ++i) {
@@ -37,7 +40,7 @@ void Lookup(Context& context) {
   }
   inputs.RequireEnd();
   if (kTraining) {
-    tables.Lookup(queries, MomentInput(context, 1));
+    tables.Lookup(queries, kCounted ? MomentInput(context, 1) : Moment::Uncounted());
   } else {
     tables.Read(queries);
   }
@@ -212,12 +215,17 @@ constexpr const char* kHandleList = "handles: N * int64";
          {"forms: int64", "now: int64", "wall_clock: int64", kHandleList, "requests: M * int64"},
          {"rows: N * float", "contexts: N * int32"},
          {"N: int >= 1", "M: int >= 1"}},
-        Kernel<Collective<Lookup<true>>>),
+        Kernel<Collective<Lookup<Kind::kCounted>>>),
+    RegisterOp({"MxrecUncountedLookupTables",
+                {"forms: int64", kHandleList, "requests: M * int64"},
+                {"rows: N * float", "contexts: N * int32"},
+                {"N: int >= 1", "M: int >= 1"}},
+               Kernel<Collective<Lookup<Kind::kUncounted>>>),
     RegisterOp({"MxrecReadTables",
                 {"forms: int64", kHandleList, "requests: M * int64"},
                 {"rows: N * float"},
                 {"N: int >= 1", "M: int >= 1"}},
-               Kernel<Collective<Lookup<false>>>),
+               Kernel<Collective<Lookup<Kind::kReadOnly>>>),
     RegisterOp({"MxrecUpdateTables",
                 {"forms: int64", "rule: uint8", "first_states: float", "hyper: float",
                  "runs: int64", kHandleList, "contexts: M * int32", "gradients: M * float"},

@@ -17,6 +17,8 @@ from mxrec.backends import plans
 from mxrec.backends.index_contents import IndexContents
 from mxrec.backends.interface import (
     Ahead,
+    Best,
+    Drawn,
     Limits,
     Planned,
     PlanParts,
@@ -53,6 +55,11 @@ def create_inputs(spec: ShardSpec, store: str) -> dict[str, np.ndarray]:
             inputs[name] = np.array(value, np.float32)
     inputs["table"] = inputs.pop("name")  # An op's `name` is its own.
     return inputs
+
+
+def best_from(outputs: Any) -> Best:
+    """The result of an op that searches."""
+    return Best(shaped(outputs.scores, [None, None]), shaped(outputs.best, [None, None]))
 
 
 class Owner:
@@ -189,6 +196,10 @@ class IndexedShard(Store):
     def most_used(self, k: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         ids, counts = ops.mxrec_most_used(self.handle(), k)
         return shaped(ids, [None]), shaped(counts, [None])
+
+    def sample(self, bits: tf.Tensor, power: float) -> Drawn:
+        ids, probabilities, total = ops.mxrec_sample(self.handle(), bits, power)
+        return Drawn(shaped(ids, [None]), shaped(probabilities, [None]), shaped(total, []))
 
     def remove(self, ids: tf.Tensor) -> tf.Operation | None:
         return ops.mxrec_remove(self.handle(), ids)

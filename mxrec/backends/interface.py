@@ -24,13 +24,14 @@ class Request:
 
     Attributes:
       ids: int64 `[n]`.
-      training: whether to count, admit and touch.
+      training: whether the rows are to be trained.
       counts: int64 `[n]`, the occurrences that each id stands for (default 1). An id of count 0
         is padding: it reads zeros and never enters the table.
       padding_id: an id that is always padding.
       splits: int64 `[bags + 1]`. If given, the result is the sum of each bag's rows.
       now: int64 of any shape, of which the greatest counts. None or empty is the wall clock.
       wall_clock: int64, to use in place of this machine's clock, so that copies of a table agree.
+      counted: if False, a training lookup trains the rows that exist and leaves the index alone.
     """
 
     ids: tf.Tensor
@@ -40,6 +41,7 @@ class Request:
     splits: tf.Tensor | None = None
     now: tf.Tensor | None = None
     wall_clock: tf.Tensor | None = None
+    counted: bool = True
 
 
 # What a store needs to turn an embedding's gradient into an update. Only that store reads it.
@@ -111,6 +113,27 @@ class Change(NamedTuple):
     gradients: Sequence[tuple[LookupContext, tf.Tensor]]  # Dense, of the tensors that were watched.
 
 
+# What fills a `Best` where there are too few rows, with a score of minus infinity.
+NO_ID = -1
+# A draw's random number is below 2 to this power, so that a float64 holds it.
+DRAW_BITS = 52
+
+
+class Best(NamedTuple):
+    """Each query's best rows, by falling score and then by id."""
+
+    scores: tf.Tensor  # float32 [queries, k]
+    ids: tf.Tensor  # int64 [queries, k]
+
+
+class Drawn(NamedTuple):
+    """Rows that were drawn by their weights. A draw that found none has the probability 0."""
+
+    ids: tf.Tensor  # int64 [n]
+    probabilities: tf.Tensor  # float32 [n]
+    total: tf.Tensor  # float32 []: the sum of all rows' weights.
+
+
 class Store(abc.ABC):
     """The rows of one table, outside a training step.
 
@@ -145,6 +168,14 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def most_used(self, k: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The ids and counts of up to k rows of all shards, by falling count and then by id."""
+
+    @abc.abstractmethod
+    def top_k(self, queries: tf.Tensor, k: tf.Tensor, max_norm: float) -> Best:
+        """The best rows of all shards for `[n, dim]` queries. A `max_norm` of 0 clips no row."""
+
+    @abc.abstractmethod
+    def sample(self, bits: tf.Tensor, power: float) -> Drawn:
+        """A row of any shard for each of `[n]` random numbers, by its count to that power."""
 
     @abc.abstractmethod
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
@@ -185,8 +216,8 @@ class StoreSet(abc.ABC):
     def lookup(self, requests: Sequence[Request], watches: Sequence[Watch]) -> list[tf.Tensor]:
         """The rows as `[n, dim]`, or their sums as `[bags, dim]`.
 
-        The requests have the same `training`, `now` and `wall_clock`. Without `splits`, a back
-        end's shard watches the result itself.
+        The requests have the same `training`, `counted`, `now` and `wall_clock`. Without `splits`,
+        a back end's shard watches the result itself.
         """
 
     @abc.abstractmethod

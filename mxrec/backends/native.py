@@ -12,9 +12,10 @@ import tensorflow.compat.v1 as tf
 
 from mxrec import compat
 from mxrec.backends import batches, general
-from mxrec.backends.index import IndexedShard, ShardSet
+from mxrec.backends.index import IndexedShard, ShardSet, best_from
 from mxrec.backends.interface import (
     Backend,
+    Best,
     Change,
     Expansion,
     Groups,
@@ -28,8 +29,8 @@ from mxrec.config.table_spec import ShardSpec
 from mxrec.runtime import scopes
 from mxrec.runtime.native import ops, optional_input, shaped, text_input
 
-for _op in ("MxrecLookupTables", "MxrecReadTables", "MxrecGatherState", "MxrecExport"):
-    tf.no_gradient(_op)
+for _op in ("LookupTables", "UncountedLookupTables", "ReadTables", "GatherState", "Export"):
+    tf.no_gradient(f"Mxrec{_op}")
 
 
 class NativeShard(IndexedShard):
@@ -49,6 +50,9 @@ class NativeShard(IndexedShard):
         unique_rows = ops.mxrec_plan_read(self.handle(), *parts)
         return watch(shaped(unique_rows, [None, self.spec.dim]), parts[0])
 
+    def top_k(self, queries: tf.Tensor, k: tf.Tensor, max_norm: float) -> Best:
+        return best_from(ops.mxrec_search(self.handle(), queries, k, max_norm))
+
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
         ids, rows = ops.mxrec_export(self.handle())
         return shaped(ids, [None]), shaped(rows, [None, self.spec.dim])
@@ -67,8 +71,11 @@ class _Set(ShardSet):
         first = requests[0]
         if not first.training:
             return list(map(shaped, ops.mxrec_read_tables(forms, self._handles(), tensors), shapes))
-        times = optional_input(first.now), optional_input(first.wall_clock)
-        found = ops.mxrec_lookup_tables(forms, *times, self._handles(), tensors)
+        if first.counted:
+            times = optional_input(first.now), optional_input(first.wall_clock)
+            found = ops.mxrec_lookup_tables(forms, *times, self._handles(), tensors)
+        else:
+            found = ops.mxrec_uncounted_lookup_tables(forms, self._handles(), tensors)
         return [
             watch(shaped(rows, shape), shaped(context, [None]))
             for watch, rows, shape, context in zip(watches, found.rows, shapes, found.contexts)

@@ -119,7 +119,14 @@ class TableLayer(keras.layers.Layer):
         self.built = True
 
     @versions.unconverted
-    def call(self, ids: Any, weights: Any = None, now: Any = None, training: Any = None) -> Any:
+    def call(
+        self,
+        ids: Any,
+        weights: Any = None,
+        now: Any = None,
+        training: Any = None,
+        count: bool = True,
+    ) -> Any:
         """Looks up dense, ragged or sparse ids.
 
         Args:
@@ -127,10 +134,12 @@ class TableLayer(keras.layers.Layer):
           weights: for a layer that pools, numbers of the same kind and positions as `ids`.
           now: Unix seconds, of which the greatest is the lookup's time. Default: the wall clock.
           training: whether to count, admit and train. By default, only in a model's training step.
+          count: with False, a training lookup trains the rows that exist, and neither counts,
+            admits nor refreshes an id.
         """
         if isinstance(now, reading.Found):
             return now.rows
-        return reading.read([reading.Feature(self, ids, weights)], now, training)[0]
+        return reading.read([reading.Feature(self, ids, weights, count)], now, training)[0]
 
     def query(self, reader: Reader, ids: Any, weights: Any) -> Query:
         """The lookup that gives the layer's result, in float32."""
@@ -199,10 +208,15 @@ class TableLayer(keras.layers.Layer):
                 given["trainable"] = identity.get("trainable", True)
                 copies[key] = tables.copied_table(identity, given), optimizer
         table, optimizer = copies[key]
-        layer = cls(**arguments, table=table, optimizer=optimizer)
+        layer = cls._on_table(table, {**arguments, "optimizer": optimizer})
         layer.rows.is_sized = identity.get("sized", False)
         layer.rows.is_named = identity.get("named", not config.AUTOMATIC_NAME.fullmatch(table.name))
         return layer
+
+    @classmethod
+    def _on_table(cls, table: StaticEmbTable, arguments: Mapping[str, Any]) -> TableLayer:
+        """A layer from what is left of its config once its table has been made."""
+        return cls(**arguments, table=table)
 
 
 def _rebuilt(kind: type[TableLayer], saved: Mapping[str, Any], weights: list[Any]) -> TableLayer:

@@ -10,6 +10,7 @@ from mxrec.compat.keras.versions import keras
 from mxrec.config import checks
 from mxrec.keras import config, reading
 from mxrec.keras.base import TableLayer
+from mxrec.keras.top_k import TopK
 
 
 @versions.registered
@@ -42,7 +43,7 @@ class EmbeddingCollection(keras.layers.Layer):
         for feature, layer in layers.items():
             if not isinstance(feature, str):
                 raise checks.refuse(f"{self._prefix}a feature's name", "a string", feature)
-            if not isinstance(layer, TableLayer):
+            if not isinstance(layer, TableLayer) or isinstance(layer, TopK):
                 wanted = "one of mxrec's embedding layers"
                 raise checks.refuse(f"{self._prefix}layers[{feature!r}]", wanted, layer)
         # Attributes, as every kind of file stores those by name, and a dict's layers by position.
@@ -79,7 +80,14 @@ class EmbeddingCollection(keras.layers.Layer):
         return {feature: ids[feature] for feature in self._features}
 
     @versions.unconverted
-    def call(self, ids: Any, weights: Any = None, now: Any = None, training: Any = None) -> Any:
+    def call(
+        self,
+        ids: Any,
+        weights: Any = None,
+        now: Any = None,
+        training: Any = None,
+        count: Any = True,
+    ) -> Any:
         """Looks up every feature.
 
         Args:
@@ -87,19 +95,25 @@ class EmbeddingCollection(keras.layers.Layer):
           weights: for any features that are pooled, their weights.
           now: Unix seconds, of which the greatest is the lookup's time. Default: the wall clock.
           training: whether to count, admit and train.
+          count: as for a layer's call, or a dict of that for some features.
         """
         ids, weights = self._own(ids), {} if weights is None else weights
-        if not isinstance(weights, Mapping) or not set(weights) <= set(ids):
-            raise checks.refuse(
-                f"{self._prefix}weights", f"a dict with keys of {list(ids)}", weights
-            )
+        count = count if isinstance(count, Mapping) else dict.fromkeys(ids, count)
+        for what, given in (("weights", weights), ("count", count)):
+            if not isinstance(given, Mapping) or not set(given) <= set(ids):
+                raise checks.refuse(self._prefix + what, f"a dict with keys of {list(ids)}", given)
         # A subclass with a call of its own may look up other ids than it is given.
         joint = [name for name in ids if type(self[name]).call is TableLayer.call]
-        features = [reading.Feature(self[name], ids[name], weights.get(name)) for name in joint]
+        features = [
+            reading.Feature(self[name], ids[name], weights.get(name), count.get(name, True))
+            for name in joint
+        ]
         found = dict(zip(joint, reading.read(features, now, training) if joint else ()))
         results = {}
         for name in ids:  # Keras adds a layer's mask and activity loss as it calls the layer.
             given = {"weights": weights.get(name), "now": now}
+            if count.get(name, True) is not True:
+                given["count"] = count[name]
             given = {"now": reading.Found(found[name])} if name in found else given
             given = {key: value for key, value in given.items() if value is not None}
             results[name] = self[name](ids[name], **given, training=training)

@@ -22,6 +22,7 @@ from mxrec.keras import config, inputs
 from mxrec.keras.base import TableLayer
 from mxrec.keras.collection import EmbeddingCollection
 from mxrec.keras.matrix import Matrix
+from mxrec.keras.top_k import TopK
 from mxrec.runtime import tensors
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "FieldWiseEmbedding",
     "HvdAllToAllEmbedding",
     "SquashedEmbedding",
+    "TopK",
 ]
 
 

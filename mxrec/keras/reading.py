@@ -24,6 +24,7 @@ class Feature(NamedTuple):
     layer: Any
     ids: Any
     weights: Any
+    count: Any = True
 
 
 class Found:
@@ -45,7 +46,7 @@ def read(features: Sequence[Feature], now: Any, training: Any) -> list[Any]:
             now = tf.cast(now, tf.int64) if guessed else now
             now = now if now.shape.rank == 0 else tf.reduce_max(now)
         now = tensors.time(f"{first.about}now", now)
-        queries = [_query(feature, now, training, guessed) for feature in features]
+        queries = [_query(feature, now, training) for feature in features]
         waits = not tf.executing_eagerly() and not is_substituted()
         earlier = [each.layer.rows.proxy.earlier_updates() for each in features if waits]
         results: dict[int, Any] = {}
@@ -55,21 +56,28 @@ def read(features: Sequence[Feature], now: Any, training: Any) -> list[Any]:
         return [_finish(f.layer, results[id(q)], training) for f, q in zip(features, queries)]
 
 
+def is_guess(ids: Any) -> bool:
+    """Whether they are floats that Keras has made up for ids, to learn a model's shapes."""
+    return tf.is_tensor(ids) and ids.dtype.is_floating and models.is_guessing_inputs()
+
+
 def _is_trainable(layer: Any) -> bool:
     return layer.trainable and layer.rows.trainable and not is_substituted()
 
 
-def _query(feature: Feature, now: Any, training: bool, guessed: bool) -> Query:
-    layer, ids, weights = feature
+def _query(feature: Feature, now: Any, training: bool) -> Query:
+    layer, ids, weights, count = feature
     holder = layer.rows
     if tf.is_tensor(ids) and ids.dtype.is_floating:
-        if not guessed:
+        if not is_guess(ids):
             raise checks.refuse(f"{holder.inner.about}ids", WANTED_IDS, ids)
         ids = tf.cast(ids, tf.int64)
     training = training and _is_trainable(layer)
     proxy = holder.proxy
     on_rows = proxy.penalty and functools.partial(proxy.penalty.note, training)
-    reader = Reader(holder.inner, training, now, layer.padding_id, lambda _: proxy.watch, on_rows)
+    reader = Reader(
+        holder.inner, training, now, layer.padding_id, lambda _: proxy.watch, on_rows, count
+    )
     if isinstance(ids, Plan) and replicas.count() > 1:
         raise RuntimeError(
             f"{holder.inner.about}replicas cannot share a plan; leave out look_ahead"
@@ -79,11 +87,11 @@ def _query(feature: Feature, now: Any, training: bool, guessed: bool) -> Query:
 
 
 def _groups(queries: Sequence[Query]) -> list[list[Query]]:
-    """One group, unless layers that share a table differ in their padding or in being frozen."""
+    """One group, unless layers that share a table differ in padding, counting or being frozen."""
     kinds: dict[Any, list[Any]] = {}
     groups: dict[int, list[Query]] = {}
-    for query in queries:
-        kind = query.reader.training, query.reader.padding_id
+    for query in sorted(queries, key=lambda query: not query.reader.counted):
+        kind = query.reader.training, query.reader.counted, query.reader.padding_id
         seen = kinds.setdefault(query.reader.table, [])
         seen += [] if kind in seen else [kind]
         groups.setdefault(seen.index(kind), []).append(query)

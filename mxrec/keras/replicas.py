@@ -83,6 +83,7 @@ def _look_up(asked: list[Any]) -> tuple[tf.Tensor, Any, dict[int, tf.Tensor]]:
             tf.concat([tf.ones_like(r.ids) if r.counts is None else r.counts for r in reads], 0),
             reader.padding_id,
             now=tf.reduce_max(times) if times else None,
+            counted=reader.counted,
         )
         starts = tf.unstack(tf.cumsum([tf.size(read.ids) for read in reads], exclusive=True))
         rows = look_up_tables({reader.table: request}, {reader.table: keep})[reader.table]

@@ -13,11 +13,11 @@ import tensorflow.compat.v1 as tf
 
 from mxrec import compat
 from mxrec.config import checks
-from mxrec.embedding.lookup.reader import Read, clip_rows
+from mxrec.embedding.lookup.reader import Read, Search, clip_rows
 from mxrec.embedding.table.table import InnerTable
 from mxrec.runtime import native
 from mxrec.runtime.ascend.session_options import host_config
-from mxrec.serving import index
+from mxrec.serving import index, scan
 from mxrec.serving.layouts import Arrays, Layout, Source
 
 # Given a type, a shape whose first axis has no fixed length, and a name, gives a variable.
@@ -90,15 +90,28 @@ class FrozenTable:
         columns = [take(stored[column.name], slots) for column in self.layout.columns]
         return columns, tf.equal(slots, size)
 
-    def read(self, read: Read) -> tf.Tensor:
-        """The result of a read that is not training."""
+    def _all_rows(self) -> list[scan.Rows]:
+        """Each row once, as of one moment."""
+        stored = {part: variable.read_value() for part, variable in self.variables.items()}
+
+        def values(start: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:
+            columns = self.layout.columns
+            return self._rows(
+                [scan.rows_between(stored[c.name], c.width, start, stop) for c in columns]
+            )
+
+        first, size = tf.constant(0, tf.int64), stored["directory"][2]
+        return [scan.Rows(first, size, values, lambda at: tf.gather(stored["ids"], at))]
+
+    def read(self, read: Read | Search) -> Any:
+        """The result of a search, or of a read that is not training."""
+        if isinstance(read, Search):
+            return scan.top_k(self._all_rows(), read.queries, read.k)
         left_out = None if read.counts is None else read.counts <= 0
         if read.padding_id is not None:
             is_padding = tf.equal(read.ids, read.padding_id)
             left_out = is_padding if left_out is None else left_out | is_padding
-        rows = self._decode(*self._gather(read.ids, left_out))
-        if self._max_norm is not None:
-            rows = clip_rows(rows, self._max_norm)
+        rows = self._rows(*self._gather(read.ids, left_out))
         if read.weights is not None:
             rows = rows * read.weights[:, None]
         if read.splits is None:
@@ -106,7 +119,11 @@ class FrozenTable:
         bags = tf.ragged.row_splits_to_segment_ids(read.splits)
         return tf.unsorted_segment_sum(rows, bags, tf.size(read.splits) - 1)
 
-    def _decode(self, columns: list[tf.Tensor], is_default: tf.Tensor) -> tf.Tensor:
+    def _rows(self, columns: list[tf.Tensor], is_default: tf.Tensor | None = None) -> tf.Tensor:
+        rows = self._decode(columns, is_default)
+        return rows if self._max_norm is None else clip_rows(rows, self._max_norm)
+
+    def _decode(self, columns: list[tf.Tensor], is_default: tf.Tensor | None) -> tf.Tensor:
         layout = self.layout
         if layout.quantize == "int8":
             return tf.cast(columns[1], tf.float32) * columns[0][:, :1] + columns[0][:, 1:]
@@ -114,7 +131,7 @@ class FrozenTable:
             return columns[0]
         rows = tf.cast(tf.bitcast(columns[0], tf.bfloat16), tf.float32)
         default = np.full((1, layout.dim), layout.default_value, np.float32)
-        if np.array_equal(layout.decode(layout.encode(default)), default):
+        if is_default is None or np.array_equal(layout.decode(layout.encode(default)), default):
             return rows
         return compat.where(is_default[:, None], default, rows)
 

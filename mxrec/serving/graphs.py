@@ -16,8 +16,8 @@ OVERLAY_PREFIX = "mxrec_overlay_"
 _NOT_STOCK: dict[Callable[[str], bool], str] = {
     op_types.talks_to_ranks: "it talks to other ranks; export the tensor that it is given",
     op_types.is_ours: (
-        "it is mxrec's. Only lookups can be exported, and in a session's graph only those outside "
-        "tf.cond, loops and functions; table methods and updates cannot"
+        "it is mxrec's. Only lookups and top_k can be exported, and in a session's graph only "
+        "those outside tf.cond, loops and functions; table methods and updates cannot"
     ),
 }
 _UNSERVABLE = {

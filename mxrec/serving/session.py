@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec.config import checks
-from mxrec.embedding.lookup.reader import Read, reads_in
+from mxrec.embedding.lookup.reader import Read, Search, reads_in
 from mxrec.embedding.table.shards import check_session
 from mxrec.embedding.table.table import InnerTable
 from mxrec.runtime.ascend.session_options import host_config
@@ -28,7 +28,6 @@ from mxrec.serving.updatable import exported_table
 from mxrec.serving.updating import signature_defs
 
 _SCOPE = "model/"
-_ARGUMENTS = ("ids", "counts", "splits", "weights")
 _TENSORS = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor)
 
 
@@ -96,8 +95,8 @@ def _checked(what: str, tensors: Any, graph: tf.Graph) -> dict[str, tf.Tensor]:
     return dense_components(tensors.items())
 
 
-def _arguments(read: Read) -> dict[str, tf.Tensor]:
-    return {key: getattr(read, key) for key in _ARGUMENTS if getattr(read, key) is not None}
+def _arguments(read: Read | Search) -> dict[str, tf.Tensor]:
+    return {key: value for key, value in read._asdict().items() if isinstance(value, tf.Tensor)}
 
 
 class _SessionModel(Servable):
@@ -114,13 +113,17 @@ class _SessionModel(Servable):
         self._source = graph.as_graph_def()
 
         fed = {component.name for component in self._inputs.values()}
-        reads = {result.name: read for read, result in reads_in(graph) if result.name not in fed}
+        reads = {
+            tuple(each.name for each in tf.nest.flatten(result)): read
+            for read, result in reads_in(graph)
+        }
         keys = (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.LOCAL_VARIABLES)
         listed = [variable for key in keys for variable in graph.get_collection(key)]
         variables = {variable.name: variable for variable in listed if variable.name not in fed}
         replaced: dict[str, list[str]] = {name: [] for name in [*fed, *variables]}
-        for name, read in reads.items():
-            replaced[name] = [tensor.name for tensor in _arguments(read).values()]
+        for names, read in reads.items():
+            needed = [tensor.name for tensor in _arguments(read).values()]
+            replaced.update(dict.fromkeys(set(names) - fed, needed))
 
         wanted_names = [component.name for component in self._outputs.values()]
         nodes, _ = graphs.needed_nodes(self._source, wanted_names, replaced)
@@ -130,7 +133,7 @@ class _SessionModel(Servable):
         self._nodes, reached = graphs.needed_nodes(self._source, wanted_names, replaced)
         graphs.check_servable(self._source, self._nodes)
         _check_complete(self._nodes)
-        self._reads = {name: read for name, read in reads.items() if name in reached}
+        self._reads = {names: read for names, read in reads.items() if set(names) & (reached - fed)}
         self._variables = [variable for name, variable in variables.items() if name in reached]
         self.tables = list(dict.fromkeys(read.table for read in self._reads.values()))
         for table in self.tables:
@@ -220,13 +223,17 @@ class _SessionModel(Servable):
         frozen = {
             table: exported_table(table, self._options, fed_variable) for table in self.tables
         }
-        for result, read in self._reads.items():
+        for names, read in self._reads.items():
             with tf.name_scope("lookup"):
                 stand_ins = {}
                 for key, tensor in _arguments(read).items():
-                    stand_ins[key] = tf.placeholder(tensor.dtype, [None], key)
+                    stand_ins[key] = tf.placeholder(
+                        tensor.dtype, tensor.shape if isinstance(read, Search) else [None], key
+                    )
                     arguments[stand_ins[key].op.name] = tensor.name
-                renamed[result] = frozen[read.table].read(read._replace(**stand_ins)).name
+                results = tf.nest.flatten(frozen[read.table].read(read._replace(**stand_ins)))
+                for name, result in zip(names, results):
+                    renamed.setdefault(name, result.name)  # Unless it is an input.
         return renamed, arguments, frozen
 
     def _copy_nodes(

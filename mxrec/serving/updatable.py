@@ -14,14 +14,14 @@ a hash of the id. Marks are set before a change goes in, and cleared after the o
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec import compat
 from mxrec.embedding.table.table import InnerTable
-from mxrec.serving import graphs, index, protocol
+from mxrec.serving import graphs, index, protocol, scan
 from mxrec.serving.frozen import FrozenTable, Make, find, shift, take
 from mxrec.serving.layouts import Arrays, Options, Source
 
@@ -75,11 +75,7 @@ class UpdatableTable(FrozenTable):
             default_value=np.zeros(words, np.int64),
         )
         changes.set_shape([None, words])
-        with tf.control_dependencies([changes]):
-            base = self.variables[self.layout.lines_part].read_value()
-        flat = tf.reshape(base, [-1])
-        size, first = flat[2], (flat[1] + (index.HEADER + words - 1)) // words
-        slots = find(ids, flat, lambda at: take(flat, (at + first) * words))
+        base, size, first, slots = self._find_in_base(ids, changes)
         if left_out is not None:
             slots = compat.where(left_out, size + 1, slots)
 
@@ -89,12 +85,55 @@ class UpdatableTable(FrozenTable):
         as_slots = compat.where(tf.equal(changes[:, 0], protocol.REMOVED), size, size + 2)
         is_default = tf.equal(tf.tensor_scatter_nd_update(slots, changed, as_slots), size)
         lines = after(self._count(left_out, is_default), lines)
+        return self._columns(lines), is_default
+
+    def _find_in_base(self, ids: tf.Tensor, changes: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """Reads the base after `changes`. Also gives its size, slot 0's line and the ids' slots."""
+        with tf.control_dependencies([changes]):
+            base = self.variables[self.layout.lines_part].read_value()
+        flat, words = tf.reshape(base, [-1]), self.layout.line_words
+        size, first = flat[2], (flat[1] + (index.HEADER + words - 1)) // words
+        return base, size, first, find(ids, flat, lambda at: take(flat, (at + first) * words))
+
+    def _all_rows(self) -> list[scan.Rows]:
+        """The base's rows that a copy of the overlay does not hide, and that copy's."""
+        words = self.layout.line_words
+        ids, changes = tf.raw_ops.LookupTableExportV2(
+            table_handle=self._overlay(), Tkeys=tf.int64, Tvalues=tf.int64
+        )
+        ids, changes = tf.reshape(ids, [-1]), tf.reshape(changes, [-1, words])
+        base, size, first, slots = self._find_in_base(ids, changes)
+        is_hidden = tf.scatter_nd(slots[:, None], tf.ones_like(slots, tf.int32), [size + 1])
+
+        def values(lines: tf.Tensor) -> Callable[..., tf.Tensor]:
+            return lambda *ends: self._rows(self._columns(scan.rows_between(lines, words, *ends)))
+
+        def first_words(lines: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
+            return tf.gather(tf.reshape(lines, [-1]), at * words)
+
+        of_base = scan.Rows(
+            first,
+            first + size,
+            values(base),
+            lambda at: first_words(base, at),
+            lambda at: tf.equal(tf.gather(is_hidden, at - first), 0),
+        )
+        of_overlay = scan.Rows(
+            tf.zeros_like(first),
+            tf.size(ids, out_type=tf.int64),
+            values(changes),
+            lambda at: tf.gather(ids, at),
+            lambda at: tf.equal(first_words(changes, at), protocol.HAS_ROW),
+        )
+        return [of_base, of_overlay]
+
+    def _columns(self, lines: tf.Tensor) -> list[tf.Tensor]:
         columns = []
         for column in self.layout.columns:
             values = tf.bitcast(lines[:, column.start : column.stop], column.dtype)
             padded = 8 * (column.stop - column.start) // np.dtype(column.dtype).itemsize
             columns.append(tf.reshape(values, [-1, padded])[:, : column.width])
-        return columns, is_default
+        return columns
 
     def _count(self, left_out: tf.Tensor | None, is_default: tf.Tensor) -> Any:
         """Adds to the numbers of ids that were looked up, and of those that had no row."""

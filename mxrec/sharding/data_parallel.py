@@ -92,14 +92,19 @@ class _Set(ShardedSet):
             clock = tf.reduce_max(clocks)
             pairs = zip(gathered, gathered[count:])
             found, contexts = self._look_up_shards(
-                [Request(ids, True, counts, now=now, wall_clock=clock) for ids, counts in pairs]
+                [
+                    Request(
+                        ids, True, counts, now=now, wall_clock=clock, counted=requests[0].counted
+                    )
+                    for ids, counts in pairs
+                ]
             )
             before = tf.reshape(asked.sizes, [count, -1])[:, : self._communicator.rank]
             made = [tf.nest.flatten(context)[0] for context in contexts]
             return (found, contexts, tf.reduce_sum(before, axis=1)), made
 
         (found, contexts, starts), section, ended = self._ordering.take(
-            "ids of training lookup", own, look_up, sizes
+            self._asking(requests[0]), own, look_up, sizes
         )
         with tf.control_dependencies(ended):
             starts = tf.unstack(starts, count)

@@ -9,7 +9,9 @@ import tensorflow.compat.v1 as tf
 from mxrec.backends import batches, ranking
 from mxrec.backends.interface import (
     Ahead,
+    Best,
     Change,
+    Drawn,
     Expansion,
     Groups,
     Limits,
@@ -20,6 +22,7 @@ from mxrec.backends.interface import (
     Rule,
     Watch,
 )
+from mxrec.backends.sampling import Allotment
 from mxrec.runtime.ranks.communicator import Received
 from mxrec.runtime.tensors import joined
 from mxrec.sharding.sharded import ShardedSet, ShardedStore
@@ -66,6 +69,40 @@ class ModelParallel(ShardedStore):
             "most used rows", all_gather=self.shard.most_used(k), agreed=tf.reshape(k, [1])
         ).tensors
         return ranking.most_used_of(ids, counts, k)
+
+    def top_k(self, queries: tf.Tensor, k: tf.Tensor, max_norm: float) -> Best:
+        """Each shard answers all ranks' queries, with as many rows as any rank wants."""
+        ranks, count = self.communicator.size, tf.shape(queries)[0]
+        wanted = tf.cast(tf.stack([[count, k]]), tf.int64)
+        asked = self._exchange("queries of top_k", all_gather=[queries, wanted])
+        counts, ks = tf.unstack(asked.tensors[1], 2, axis=1)
+        most = tf.cast(tf.reduce_max(ks), tf.int32)
+        answer = self._exchange(
+            "results of top_k",
+            all_to_all=list(self.shard.top_k(asked.tensors[0], most, max_norm)),
+            sizes=tf.reshape(counts, [ranks]),
+            follows=asked.serial,
+        )
+        parts = zip(*(tf.split(each, ranks) for each in answer.tensors))
+        return ranking.best_among([Best(*part) for part in parts], k)
+
+    def sample(self, bits: tf.Tensor, power: float) -> Drawn:
+        """A rank gives each of its draws to a shard by their total weights, and that draws it."""
+        total = tf.reshape(self.shard.sample(bits[:0], power).total, [1])
+        totals = self._exchange(f"weights to sample by, at power {power}", all_gather=[total])
+        allotment = Allotment(totals.tensors[0], bits)
+        sizes = tf.reshape(allotment.sizes, [self.communicator.size])
+        asked = self._exchange(
+            "draws to sample", all_to_all=[allotment.bits], sizes=sizes, follows=totals.serial
+        )
+        own = self.shard.sample(asked.tensors[0], power)
+        answer = self._exchange(
+            "sampled rows",
+            all_to_all=[own.ids, own.probabilities],
+            sizes=asked.sizes,
+            follows=asked.serial,
+        )
+        return allotment.drawn(*answer.tensors)
 
     def evict(self, now: tf.Tensor | None) -> tf.Tensor:
         (times,) = self._exchange("time of eviction", all_gather=[self._eviction_time(now)]).tensors
@@ -164,12 +201,14 @@ class _Set(ShardedSet):
         with tf.control_dependencies([self._shards.warn_of_skew(sizes)]):
             now = tf.identity(now)
         pairs = zip(all_to_all, all_to_all[len(groups) :])
-        return [Request(ids, True, counts=counts, now=now) for ids, counts in pairs], asked
+        return [
+            Request(ids, True, counts, now=now, counted=first.counted) for ids, counts in pairs
+        ], asked
 
     def _train(
         self, first: Request, groups: Sequence[Groups], watches: Sequence[Watch]
     ) -> list[tf.Tensor]:
-        requests, asked = self._ask("ids of training lookup", first, groups)
+        requests, asked = self._ask(self._asking(first), first, groups)
         rows, contexts = self._look_up_shards(requests)
         answer = self._answer("rows of training lookup", rows, asked)
         return [

@@ -11,7 +11,9 @@ import tensorflow.compat.v1 as tf
 from mxrec.backends.index import IndexedShard, ShardSet
 from mxrec.backends.interface import (
     Backend,
+    Best,
     Change,
+    Drawn,
     LookupContext,
     Request,
     Rule,
@@ -60,6 +62,12 @@ class ShardedStore(Store):
 
     def most_used(self, k: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return self.shard.most_used(k)
+
+    def top_k(self, queries: tf.Tensor, k: tf.Tensor, max_norm: float) -> Best:
+        return self.shard.top_k(queries, k, max_norm)
+
+    def sample(self, bits: tf.Tensor, power: float) -> Drawn:
+        return self.shard.sample(bits, power)
 
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
         return self.shard.export()
@@ -131,6 +139,11 @@ class ShardedSet(StoreSet):
 
     def _exchange(self, what: str, **arguments: Any) -> Received:
         return exchange(self._stores, what, **arguments)
+
+    @staticmethod
+    def _asking(request: Request) -> str:
+        """The name of a training lookup's first exchange, so that ranks meet only if they agree."""
+        return f"ids of {'training' if request.counted else 'uncounted'} lookup"
 
     @staticmethod
     def _times(request: Request) -> tf.Tensor:

@@ -14,6 +14,7 @@ import mxrec
 from tests import model
 from tests.distributed.cases import held, on_all_ranks, place, session, start
 from tests.driver import READS, Driver, eighths, run_fails
+from tests.retrieval import cases as retrieval
 from tests.table.test_suspect_times import NOW, spoil_clock
 
 BACKENDS = ["native", "device"]
@@ -188,6 +189,32 @@ def a_save_between_accumulated_runs_resumes_exactly_with_other_shards():
                     driver.assert_holds(held(expected.contents(), strategy))
                     saver.save(sess, folder, first + 4)
                     on_all_ranks(None)
+
+
+def top_k_sample_and_uncounted_lookups_cover_all_shards():
+    rank, ranks = place()
+    batches = [np.int64(np.random.RandomState(r).rand(90) ** 2 * 40) - 9 for r in range(ranks)]
+    counts = collections.Counter(int(key) for batch in batches for key in batch)
+    queries = retrieval.small_numbers(rank, 3 + rank, 2)
+    for backend, strategy in [("native", "MP"), ("device", "MP"), ("native", "DP")]:
+        with job(backend) as (sess, _):
+            options = {"initializer": 0.0, "distribution_strategy": strategy}
+            driver = Driver(sess, 2, 200, mxrec.SGDOptimizer(1.0), **options)
+            drawn = driver.table.sample(4000 + rank, seed=rank)
+            assert sess.run(drawn)[0].size == 0
+            driver.lookup(batches[rank])
+            ids = np.arange(-20, 50)
+            gradients = [retrieval.small_numbers(r, len(ids), 2) for r in range(ranks)]
+            driver.step(ids, gradients[rank], count=False)
+            rows = {key: row for key, row in zip(ids, -sum(gradients)) if key in counts}
+            driver.assert_holds(held(rows, strategy))
+            retrieval.assert_drawn_by(counts, 0.75, *sess.run(drawn))
+
+            fed, excluded = tf.placeholder(tf.float32, [None, 2]), np.arange(7 * rank)
+            found = mxrec.top_k(driver.table, fed, 5 + 30 * rank, excluded)
+            for own in (queries, queries[: 2 * rank]):
+                expected = retrieval.best(rows, own, 5 + 30 * rank, [excluded] * len(own))
+                retrieval.assert_same(sess.run(found, {fed: own}), expected)
 
 
 def tiers_and_bfloat16_give_the_numbers_of_one_flat_table():

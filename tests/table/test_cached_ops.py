@@ -10,7 +10,18 @@ from mxrec.backends.index import create_inputs
 from mxrec.runtime.native import ops
 from tests.driver import run_fails
 from tests.environment import newest_only
-from tests.test_raw_ops import BATCH, DIM, IDS, MOMENT, REFUSALS, RETIRED, SPEC, distortions, text
+from tests.test_raw_ops import (
+    BATCH,
+    DIM,
+    IDS,
+    MOMENT,
+    REFUSALS,
+    RETIRED,
+    SEARCH,
+    SPEC,
+    distortions,
+    text,
+)
 
 ROWS = np.arange(4 * DIM, dtype=np.float32).reshape(4, DIM)
 PADDED = np.int64(0)
@@ -27,6 +38,8 @@ class Run:
         self.handle, self.inputs = sess.run(self._kept), {}
         self.add("locate_read", **BATCH, padded=PADDED)
         self.add("locate_export")
+        self.add("locate_search", **SEARCH)
+        self.add("uncounted_locate_lookup", **BATCH, padded=PADDED)
         self.add("unpin", pin=self.add("locate_upsert", ids=IDS, rows=ROWS).pin)
         context = self.add("locate_lookup", **BATCH, padded=PADDED, **MOMENT).context
         self.add("locate_plan", context=context, clearings=np.int64(0), padded=PADDED)

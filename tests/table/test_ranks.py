@@ -13,6 +13,7 @@ CASES = [
     rank_cases.a_shard_that_cannot_heal_its_stored_clock_does_not_empty_the_others,
     rank_cases.weights_are_on_their_owners,
     rank_cases.describe_and_top_cover_all_shards_and_reads_count_once,
+    rank_cases.top_k_sample_and_uncounted_lookups_cover_all_shards,
     rank_cases.tiers_and_bfloat16_give_the_numbers_of_one_flat_table,
     rank_cases.accumulated_runs_take_one_step_on_the_mean_of_all_ranks,
     rank_cases.a_save_between_accumulated_runs_resumes_exactly_with_other_shards,

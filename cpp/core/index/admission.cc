@@ -87,6 +87,20 @@ Turnover Index::Resolve(Groups& groups, const Moment& moment, const LookupContex
   return turnover;
 }
 
+void Index::ResolveUncounted(Groups& groups, const LookupContext& context) {
+  ParallelFor(context.grouping.parts, groups.batch_size(), [&](int64_t part) {
+    const int32_t start = context.grouping.starts[part];
+    rows_.FindEach(groups.Form(part), [&](int64_t i, int32_t slot) {
+      context.slots[start + i] = slot;
+      if (slot == kAbsent) return;
+      rows_[slot].changed = 1;
+      context.generations[start + i] = rows_[slot].generation;
+    });
+    groups.Spread(part, context.slots);
+  });
+  context.header->epoch = epoch_;
+}
+
 // Whether a batch of this size has room and memory even if all its ids are new.
 bool Index::SurelyFits(int64_t ids) {
   if (options_.on_full.refuses && ids > rows_.room()) return false;

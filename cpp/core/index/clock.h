@@ -30,6 +30,10 @@ struct Moment {
   std::optional<int64_t> wall_clock;
   // Another rank's suspect time, over which `now` was chosen.
   std::optional<int64_t> passed_over = {};
+  // If not, the lookup trains the rows that exist, and neither counts, admits nor refreshes an id.
+  bool counted = true;
+
+  static Moment Uncounted() { return {{}, {}, {}, false}; }
 };
 
 }  // namespace mxrec

@@ -274,6 +274,13 @@ class IdMap {
     }
   }
 
+  std::vector<int32_t> LiveSlots() const {
+    std::vector<int32_t> slots;
+    slots.reserve(size_);
+    live_.Collect(0, slot_end_, size_, slots);
+    return slots;
+  }
+
   // The next `share` of all buckets from `hand`, which moves past them. A hand that sweeps keeps
   // the load even.
   Window NextWindow(double share, int64_t& hand) const {

@@ -101,6 +101,9 @@ class Index {
   // too, ready for Unsort. If it throws for want of room or memory, nothing has changed.
   Turnover Resolve(Groups& groups, const Moment& moment, const LookupContext& context);
 
+  // The same for a lookup that is not counted. It only notes that the rows found are to change.
+  void ResolveUncounted(Groups& groups, const LookupContext& context);
+
   // A read-only lookup of the positions [begin, end).
   void Find(const Batch& batch, int64_t begin, int64_t end, int32_t* slots) const;
 

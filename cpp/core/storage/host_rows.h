@@ -35,6 +35,12 @@ class HostRows : public RowStore {
 
   virtual bool IsInMemory(int32_t) const { return true; }
 
+  // All rows by slot, if they are in memory as float32, and otherwise null.
+  const float* matrix() const {
+    const bool is_plain = !is_bfloat16() && options_.storage.disk_capacity == 0;
+    return is_plain ? reinterpret_cast<const float*>(values_.data()) : nullptr;
+  }
+
   // `locate` gives slots.
   virtual void Read(const Bags& bags, const Locate& locate, float* out) const;
   // Skips kAbsent, and gives how many rows it left as they were. Threads may update different slots

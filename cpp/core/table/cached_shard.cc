@@ -9,6 +9,7 @@
 #include "core/base/error.h"
 #include "core/base/threads.h"
 #include "core/table/merging.h"
+#include "core/table/top_k.h"
 
 namespace mxrec {
 namespace {
@@ -130,11 +131,25 @@ std::shared_ptr<CachePin> CachedShard::PlanExport(
   const std::shared_lock<FairLock> guard(lock_);
   CheckLoaded();
   const IdMap<RowRecord>& rows = index_.rows();
-  std::vector<int32_t> slots;
-  rows.live().Collect(0, rows.slot_end(), rows.size(), slots);
+  const std::vector<int32_t> slots = rows.LiveSlots();
   int64_t* ids = allocate_ids(slots.size());
   for (const int32_t slot : slots) *ids++ = rows[slot].id;
   return Locate(slots, allocate);
+}
+
+std::shared_ptr<CachePin> CachedShard::PlanTopK(
+    const Search& search, const std::function<int64_t*(int64_t)>& allocate_ids,
+    const AllocateLocated& allocate) {
+  const std::shared_lock<FairLock> guard(lock_);
+  CheckLoaded();
+  std::vector<int32_t> above, below;
+  for (const int32_t slot : index_.rows().LiveSlots()) {
+    (cache_.Of(slot) == kAbsent ? below : above).push_back(slot);
+  }
+  mxrec::TopK(search, index_, rows_, std::move(below));
+  int64_t* ids = allocate_ids(above.size());
+  for (const int32_t slot : above) *ids++ = index_.rows()[slot].id;
+  return Locate(above, allocate);
 }
 
 std::shared_ptr<CachePin> CachedShard::PlanUpsert(Span<const int64_t> ids, const Matrix& values,

@@ -51,6 +51,10 @@ class CachedShard : public Shard {
                                            const AllocateLocated& allocate);
   std::shared_ptr<CachePin> PlanExport(const std::function<int64_t*(int64_t)>& allocate_ids,
                                        const AllocateLocated& allocate);
+  // Searches the host's rows, and locates the others, which are all on the device.
+  std::shared_ptr<CachePin> PlanTopK(const Search& search,
+                                     const std::function<int64_t*(int64_t)>& allocate_ids,
+                                     const AllocateLocated& allocate);
   // Writes the host's rows, and gives each id's cache slot, or the spare row, for the graph to
   // write.
   std::shared_ptr<CachePin> PlanUpsert(Span<const int64_t> ids, const Matrix& values,

@@ -42,13 +42,22 @@ void Shard::ResolveLocked(Plan& plan, const Moment& moment) {
   Advance(plan, Plan::Stage::kSplit, Plan::Stage::kSpoiled);
   CheckLoaded();
   store_->RequireSound();
-  plan.turnover_ = index_.Resolve(plan.groups_, moment, plan.context_);
-  StartOrUndo(plan.turnover_, [&] { store_->Start(plan.turnover_); });
+  plan.counted_ = moment.counted;
+  if (moment.counted) {
+    const bool is_sampled = sampler_.Follows(index_);
+    plan.turnover_ = index_.Resolve(plan.groups_, moment, plan.context_);
+    StartOrUndo(plan.turnover_, [&] { store_->Start(plan.turnover_); });
+    if (is_sampled) sampler_.NoteLookup(index_, plan.context_, plan.turnover_);
+    NoteResolved(plan);
+  } else {
+    index_.ResolveUncounted(plan.groups_, plan.context_);
+    planned_counts_.KeepRows();
+  }
   plan.stage_ = Plan::Stage::kResolved;
-  NoteResolved(plan);
 }
 
 void Shard::FetchLocked(const Plan& plan) {
+  if (!plan.counted_) return;  // Its rows are read and trained where they are.
   if (const std::unique_ptr<Fetch> fetch = store_->BeginFetch(plan.context_)) {
     fetch->Wait();
     fetch->Finish(Latest::kSpared);
@@ -83,6 +92,7 @@ void Shard::Resolve(Plan& plan, const Moment& moment, Pinning pinning) {
 void Shard::CancelCounts(int64_t plan) {
   const std::lock_guard<FairLock> guard(lock_);
   planned_counts_.Cancel(plan, index_);
+  sampler_.LoseTrack();
 }
 
 void Shard::Unpin(const LookupContext& context) {

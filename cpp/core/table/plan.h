@@ -49,6 +49,7 @@ class Plan {
   Turnover turnover_;
   enum class Stage { kSplit, kSpoiled, kResolved, kRead } stage_ = Stage::kSplit;
   bool pinned_ = false;
+  bool counted_ = true;
 };
 
 }  // namespace mxrec

@@ -48,7 +48,7 @@ class PlannedCounts {
   void Forget(int64_t plan);
   // Takes a batch that no step will get out of the counts. The rows that it admitted stay.
   void Cancel(int64_t plan, Index& index);
-  // After an upsert, which may have written any row that a plan has admitted.
+  // After an upsert or an uncounted lookup, which may write any row that a plan has admitted.
   void KeepRows();
 
   void WithdrawAll(Withdrawal& withdrawal);

@@ -146,11 +146,17 @@ void Shard::Export(const std::function<std::pair<int64_t*, float*>(int64_t)>& al
   });
 }
 
+double Shard::Sample(const Draws& draws) {
+  const std::lock_guard<FairLock> guard(lock_);
+  CheckLoaded();
+  return sampler_.Draw(index_, draws);
+}
+
 Stats Shard::GetStats() {
   const std::shared_lock<FairLock> guard(lock_);
   const Counters& counted = index_.counters();
   int64_t bytes = index_.bytes() + store_->bytes() + (accumulator_ ? accumulator_->bytes() : 0);
-  bytes += summer_ ? summer_->bytes() : 0;
+  bytes += (summer_ ? summer_->bytes() : 0) + sampler_.bytes();
   TierHits hits = store_->hits();
   AddToStats(bytes, hits);
   return {index_.rows().size(),
@@ -236,7 +242,7 @@ std::string Shard::BaseLocked() {
 
 bool Shard::IsJustLoaded() {
   const std::shared_lock<FairLock> guard(lock_);
-  return provenance_.restored_tick == index_.counters().tick;
+  return provenance_.restored_tick == index_.counters().tick && !provenance_.trained;
 }
 
 bool Shard::IsInterrupted() {
@@ -262,7 +268,7 @@ void Shard::Hold::Release() {
 
 bool Shard::HasBeenUsed() const {
   return provenance_.upserted || provenance_.restored_tick || provenance_.interrupted ||
-         index_.counters().tick > 0;
+         provenance_.trained || index_.counters().tick > 0;
 }
 
 void Shard::NoteUpsert(Origin origin, int64_t rows) {

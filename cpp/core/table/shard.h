@@ -26,6 +26,7 @@
 #include "core/base/warnings.h"
 #include "core/batch/expand.h"
 #include "core/index/index.h"
+#include "core/index/sampler.h"
 #include "core/storage/host_rows.h"
 #include "core/table/accumulator.h"
 #include "core/table/options.h"
@@ -79,6 +80,8 @@ struct Provenance {
 enum class Origin { kUser, kWeights };
 
 enum class Pinning { kNone, kPin };
+
+struct Search;  // See top_k.h.
 
 class Shard {
  public:
@@ -156,6 +159,10 @@ class Shard {
   void Describe(Span<const int64_t> ids, Description* out);
   // The k rows of the greatest counts, in that order. Of equal counts, the lower id comes first.
   std::vector<Usage> MostUsed(int64_t k);
+
+  void TopK(const Search& search);
+  // Gives the sum of the rows' weights: see Sampler.
+  double Sample(const Draws& draws);
 
   Stats GetStats();
   int64_t Step();
@@ -262,6 +269,7 @@ class Shard {
   const int64_t serial_;
   const std::unique_ptr<RowStore> store_;
   PlannedCounts planned_counts_;
+  Sampler sampler_;
   Lineage lineage_;
   Provenance provenance_;
   bool has_had_weights_ = false;

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec import compat
@@ -13,13 +14,15 @@ from mxrec.backends.batches import batch_inputs
 from mxrec.backends.device import pooling, version_tags
 from mxrec.backends.device.contents import Mover
 from mxrec.backends.device.matrix import Matrices, Matrix, Site
-from mxrec.backends.index import IndexedShard
-from mxrec.backends.interface import Change, Request, Rule, Watch
+from mxrec.backends.index import IndexedShard, best_from
+from mxrec.backends.interface import Best, Change, Request, Rule, Watch
 from mxrec.config.table_spec import STATS, ShardSpec
 from mxrec.runtime import scopes
-from mxrec.runtime.native import optional_input
+from mxrec.runtime.native import ops, optional_input, shaped
 
 _INIT_AGAIN = "on Ascend, running the init op again would wipe its rows; run it once a session"
+# A search copies the rows in pieces of this many numbers, or in so many pieces.
+_SEARCHED_FLOATS, _MOST_SEARCHED_PIECES = 2**22, 16
 
 
 class DeviceContext(NamedTuple):
@@ -75,10 +78,10 @@ class ShardOnDevice(IndexedShard):
         with scopes.host():
             bags = None if request.splits is None else pooling.bags_of(request.ids, request.splits)
             inputs = [self.handle(), *batch_inputs(request), int(self.pads(ids))]
-            if request.training:
+            if request.training and request.counted:
                 inputs += [optional_input(request.now), optional_input(request.wall_clock)]
             with tf.control_dependencies([] if bags is None else [bags]):  # Bad splits stop it.
-                found = self._locate(inputs, request.training)
+                found = self._locate(inputs, request)
         context = self._train(found, ids) if request.training else None
         result = self._read(found, ids) if context is None else context.result
         if bags is not None:
@@ -112,12 +115,31 @@ class ShardOnDevice(IndexedShard):
                 compat.add_control_input(self._init, self.matrices.allocations[matrix])
         return []
 
+    def _search_pieces(
+        self, read: Callable[..., tf.Tensor], columns: Sequence[tf.Tensor], search: Sequence[Any]
+    ) -> list[Best]:
+        """Brings the device's rows to the host's kernel, one piece after another.
+
+        Args:
+          read: gives a piece's rows, from its part of each column but the first.
+          columns: the rows' ids, and vectors that say where the rows are.
+          search: the arguments of `top_k`.
+        """
+        floats = self.spec.top_capacity * self.spec.dim
+        count = min(-(-floats // _SEARCHED_FLOATS), _MOST_SEARCHED_PIECES)
+        sizes = (tf.size(columns[0]) + np.arange(count, dtype=np.int32)) // count
+        found: list[Best] = []
+        for ids, *places in zip(*(tf.split(shaped(c, [None]), sizes, num=count) for c in columns)):
+            with tf.control_dependencies(found[-1] if found else []):
+                found.append(best_from(ops.mxrec_search_matrix(ids, read(*places), *search)))
+        return found
+
     def _needed_from_init(self) -> list[Matrix]:
         """The rows come first, so that a table that is too large is refused for their bytes."""
         return [self.matrices.rows]
 
     @abc.abstractmethod
-    def _locate(self, inputs: Sequence[Any], training: bool) -> Any:
+    def _locate(self, inputs: Sequence[Any], request: Request) -> Any:
         """The outputs of the host's op of a lookup."""
 
     @abc.abstractmethod

@@ -8,14 +8,15 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec import compat
-from mxrec.backends import plans
+from mxrec.backends import plans, ranking
 from mxrec.backends.detached import DetachedSnapshot, copied
 from mxrec.backends.device import cached_step, version_tags
 from mxrec.backends.device.base import DeviceContext, ShardOnDevice
 from mxrec.backends.device.contents import Mover
 from mxrec.backends.device.matrix import Matrix, Site, split_state
+from mxrec.backends.index import best_from
 from mxrec.backends.index_contents import IndexContents, IndexSnapshot
-from mxrec.backends.interface import Change, Limits, Rule, Watch
+from mxrec.backends.interface import Best, Change, Limits, Request, Rule, Watch
 from mxrec.config.table_spec import ShardSpec
 from mxrec.format.contents import Chunk, Contents, Snapshot
 from mxrec.runtime import scopes
@@ -23,6 +24,7 @@ from mxrec.runtime.native import ops, shaped
 
 for _op in ("Lookup", "Read", "Plan", "Export"):
     tf.no_gradient(f"MxrecCachedLocate{_op}")
+tf.no_gradient("MxrecCachedUncountedLocateLookup")
 
 
 class CachedShard(ShardOnDevice):
@@ -49,6 +51,14 @@ class CachedShard(ShardOnDevice):
     def update(self, rule: Rule, change: Change) -> tf.Operation:
         return cached_step.update(self, rule, *change)
 
+    def top_k(self, queries: tf.Tensor, k: tf.Tensor, max_norm: float) -> Best:
+        search = queries, k, max_norm
+        found = ops.mxrec_cached_locate_search(self.handle(), *search)
+        columns = found.ids, found.cache_slots
+        above = self._search_pieces(self.matrices.rows.gather, columns, search)
+        with tf.control_dependencies([self._end(found.pin, above[-1].ids)]):
+            return ranking.best_among([best_from(found), *above], k)
+
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
         with scopes.host():
             found = ops.mxrec_cached_locate_export(self.handle())
@@ -62,10 +72,12 @@ class CachedShard(ShardOnDevice):
     def _bounds(self, limits: Limits) -> plans.Bounds:
         return plans.Bounds(limits.ids or 0) if self.pads(limits.ids) else plans.Bounds()
 
-    def _locate(self, inputs: Sequence[Any], training: bool) -> Any:
-        return (ops.mxrec_cached_locate_lookup if training else ops.mxrec_cached_locate_read)(
-            *inputs
-        )
+    def _locate(self, inputs: Sequence[Any], request: Request) -> Any:
+        if not request.training:
+            return ops.mxrec_cached_locate_read(*inputs)
+        if not request.counted:
+            return ops.mxrec_cached_uncounted_locate_lookup(*inputs)
+        return ops.mxrec_cached_locate_lookup(*inputs)
 
     def _train(self, found: Any, ids: int | None) -> DeviceContext:
         return DeviceContext(shaped(found.context, [None]), ids, None, None, self._read(found, ids))

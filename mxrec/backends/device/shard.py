@@ -8,13 +8,13 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mxrec import compat
-from mxrec.backends import plans
+from mxrec.backends import plans, ranking
 from mxrec.backends.device import clock, pooling, updating, version_tags
 from mxrec.backends.device.base import DeviceContext, ShardOnDevice
 from mxrec.backends.device.contents import DeviceContents
 from mxrec.backends.device.matrix import Matrix, Site
 from mxrec.backends.device.step_log import StepLog
-from mxrec.backends.interface import Ahead, Change, Limits, Planned, Request, Rule, Watch
+from mxrec.backends.interface import Ahead, Best, Change, Limits, Planned, Request, Rule, Watch
 from mxrec.config.table_spec import ShardSpec
 from mxrec.format.contents import Contents
 from mxrec.runtime import scopes
@@ -23,8 +23,8 @@ from mxrec.runtime.native import ops, shaped
 # For so few ids, padding to the worst case costs less than compiling a step again.
 _FEW_IDS = 8192
 
-for _op in ("Lookup", "Read", "Export"):
-    tf.no_gradient(f"MxrecDeviceLocate{_op}")
+for _op in ("LocateLookup", "UncountedLocateLookup", "LocateRead", "LocateExport"):
+    tf.no_gradient(f"MxrecDevice{_op}")
 
 
 class DeviceShard(ShardOnDevice):
@@ -78,6 +78,17 @@ class DeviceShard(ShardOnDevice):
         with self.site.scope():
             return clock.steps_taken(self.matrices)
 
+    def top_k(self, queries: tf.Tensor, k: tf.Tensor, max_norm: float) -> Best:
+        with tf.control_dependencies([queries]):
+            found = ops.mxrec_device_locate_export(self.handle())
+        extras = shaped(found.extras, [None, self.spec.dim])
+
+        def read(slots: tf.Tensor, versions: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+            return self._gather(version_tags.Located(slots, versions, places, extras))
+
+        columns = found.ids, found.slots, found.versions, found.places
+        return ranking.best_among(self._search_pieces(read, columns, (queries, k, max_norm)), k)
+
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
         found = ops.mxrec_device_locate_export(self.handle())
         return shaped(found.ids, [None]), self._read(found, None)
@@ -97,10 +108,12 @@ class DeviceShard(ShardOnDevice):
         rows = compat.where(restarted > 0, self.matrices.clock_rows, matrix.spare_row)
         return matrix.scatter(rows, np.zeros([2, 2], np.float32))
 
-    def _locate(self, inputs: Sequence[Any], training: bool) -> Any:
-        return (ops.mxrec_device_locate_lookup if training else ops.mxrec_device_locate_read)(
-            *inputs
-        )
+    def _locate(self, inputs: Sequence[Any], request: Request) -> Any:
+        if not request.training:
+            return ops.mxrec_device_locate_read(*inputs)
+        if not request.counted:
+            return ops.mxrec_device_uncounted_locate_lookup(*inputs)
+        return ops.mxrec_device_locate_lookup(*inputs)
 
     def _read(self, found: Any, ids: int | None) -> tf.Tensor:
         return self._gather(

@@ -23,6 +23,7 @@ def embedding_lookup_many(
     training: bool | None = None,
     now: Any = None,
     padding_id: int | Sequence[int] | None = None,
+    count: bool | Mapping[Feature, bool] = True,
 ) -> dict[Feature, Any]:
     """Looks up every feature in its table, with few ops and exchanges however many they are.
 
@@ -37,6 +38,8 @@ def embedding_lookup_many(
       training: as for `embedding_lookup`.
       now: as for `embedding_lookup`.
       padding_id: as for `embedding_lookup`, in every feature.
+      count: as for `embedding_lookup`, or a dict of that for some features. Those that do not count
+        are a second lookup, which comes after that of the others.
 
     Returns:
       For each feature, what `embedding_lookup_sparse` gives if it has a combiner, and otherwise
@@ -57,6 +60,11 @@ def embedding_lookup_many(
     ids = _by_feature("ids", ids, tables)
     combiners = _by_feature("combiners", {} if combiners is None else combiners, tables)
     weights = _by_feature("weights", {} if weights is None else weights, tables)
+    counted = (
+        _by_feature("count", count, tables)
+        if isinstance(count, Mapping)
+        else dict.fromkeys(tables, count)
+    )
     for key in tables:
         if key not in ids:
             raise ValueError(f"ids lacks the feature {key!r}, which tables has")
@@ -76,7 +84,7 @@ def embedding_lookup_many(
         now = tensors.time("now", now)
         queries = []
         for key, table in inner.items():
-            reader = Reader(table, training, now, padding_id)
+            reader = Reader(table, training, now, padding_id, count=counted.get(key, True))
             try:
                 if key in combiners:
                     queries.append(pooled_query(reader, ids[key], weights.get(key), combiners[key]))

@@ -18,6 +18,7 @@ def embedding_lookup(
     training: bool | None = None,
     now: Any = None,
     padding_id: int | Sequence[int] | None = None,
+    count: bool = True,
 ) -> Any:
     """The row of each id, with shape `ids.shape + [dim]`.
 
@@ -31,6 +32,8 @@ def embedding_lookup(
         prediction.
       now: the time of this lookup, an integer scalar in Unix seconds. Default: the wall clock.
       padding_id: an id, or a list of ids, that reads zeros and never enters the table.
+      count: with False, a training lookup trains the rows that exist, and neither counts, admits
+        nor refreshes an id. It is for sampled negatives and for histories.
 
     Returns:
       The rows, as float32.
@@ -45,7 +48,7 @@ def embedding_lookup(
     """
     table = inner_of(emb_table)
     with table.scope("lookup"):
-        return read_each(Reader(table, training, now, padding_id), ids)
+        return read_each(Reader(table, training, now, padding_id, count=count), ids)
 
 
 def read_each(reader: Reader, ids: Any) -> Any:

@@ -32,6 +32,7 @@ def embedding_lookup_sparse(
     training: bool | None = None,
     now: Any = None,
     padding_id: int | Sequence[int] | None = None,
+    count: bool = True,
 ) -> Any:
     """Pools the rows of the ids along their last axis, giving `sp_ids.shape[:-1] + [dim]`.
 
@@ -47,6 +48,7 @@ def embedding_lookup_sparse(
       training: as for `embedding_lookup`.
       now: as for `embedding_lookup`.
       padding_id: an id, or a list of ids, that is left out of its bag and never enters the table.
+      count: as for `embedding_lookup`.
 
     Returns:
       A float32 row for each bag.
@@ -60,7 +62,8 @@ def embedding_lookup_sparse(
     """
     table = inner_of(emb_table)
     with table.scope("lookup"):
-        return read_pooled(Reader(table, training, now, padding_id), sp_ids, sp_weights, combiner)
+        reader = Reader(table, training, now, padding_id, count=count)
+        return read_pooled(reader, sp_ids, sp_weights, combiner)
 
 
 def safe_embedding_lookup_sparse(
@@ -73,6 +76,7 @@ def safe_embedding_lookup_sparse(
     training: bool | None = None,
     now: Any = None,
     padding_id: int | Sequence[int] | None = -1,
+    count: bool = True,
 ) -> Any:
     """`embedding_lookup_sparse` that drops ids of weight ≤ 0, unless it sums, and fills empty bags.
 
@@ -81,6 +85,7 @@ def safe_embedding_lookup_sparse(
 
     Args:
       emb_table, sp_ids, sp_weights, combiner, training, now: as for `embedding_lookup_sparse`.
+      count: as for `embedding_lookup`.
       padding_id: an id that is left out. The default is what a vocabulary gives an unknown word.
       default_id: the id that stands in for an empty bag. With None, that gives zeros.
 
@@ -98,7 +103,7 @@ def safe_embedding_lookup_sparse(
     """
     table = inner_of(emb_table)
     with table.scope("lookup"):
-        reader = Reader(table, training, now, padding_id)
+        reader = Reader(table, training, now, padding_id, count=count)
         default_id = check_id(f"{table.about}default_id", default_id)
         if default_id == -1 and -1 in reader.padding_ids:
             raise ValueError(

@@ -11,7 +11,7 @@ from typing import Any, Callable, ContextManager, Hashable, Iterator, NamedTuple
 import tensorflow.compat.v1 as tf
 
 from mxrec import compat
-from mxrec.backends.interface import Expansion, LookupContext, Request, Watch
+from mxrec.backends.interface import Best, Expansion, LookupContext, Request, Watch
 from mxrec.backends.plans import PADDING
 from mxrec.config import checks
 from mxrec.embedding.lookup import modes, padding, penalties, planned, taps
@@ -28,13 +28,21 @@ _READS = ("mxrec", "reads")
 _thread = threading.local()
 
 
-def reads_in(graph: tf.Graph) -> list[tuple[Read, tf.Tensor]]:
-    """A session graph's reads with their results, but for those in functions, branches or loops."""
+class Search(NamedTuple):
+    """All that a `top_k` asks of its table. Exports replace it, as they do a `Read`."""
+
+    table: InnerTable
+    queries: tf.Tensor  # float32 [n, dim]
+    k: tf.Tensor  # int32 []
+
+
+def reads_in(graph: tf.Graph) -> list[tuple[Read | Search, Any]]:
+    """A session graph's reads and searches with their results, outside functions and loops."""
     return graph.get_collection(_READS)
 
 
 @contextlib.contextmanager
-def substituting(substitute: Callable[[Read], tf.Tensor]) -> Iterator[None]:
+def substituting(substitute: Callable[[Any], Any]) -> Iterator[None]:
     """A scope in which this thread's lookups call `substitute`, and leave their tables alone."""
     _thread.substitute = substitute
     try:
@@ -45,6 +53,15 @@ def substituting(substitute: Callable[[Read], tf.Tensor]) -> Iterator[None]:
 
 def is_substituted() -> bool:
     return hasattr(_thread, "substitute")
+
+
+def search(asked: Search) -> Best:
+    if is_substituted():
+        return _thread.substitute(asked)
+    best = asked.table.store.top_k(asked.queries, asked.k, asked.table.spec.max_norm or 0.0)
+    if compat.in_plain_graph():
+        tf.add_to_collection(_READS, (asked, best))
+    return best
 
 
 def _unwatched(embedding: tf.Tensor, context: LookupContext) -> tf.Tensor:
@@ -71,11 +88,13 @@ class Reader:
         padding_id: Any,
         make_watch: Callable[[InnerTable], Watch] = collecting_watch,
         on_rows: Callable[[DistinctRows], None] | None = None,
+        count: Any = True,
     ) -> None:
         self.table = table
         if training is None and is_substituted():
             training = False
         self.training = modes.is_training(table, training)
+        self.counted = checks.boolean(f"{table.about}count", count) or not self.training
         if on_rows is None and table.regularizer is not None and compat.in_plain_graph():
             on_rows = functools.partial(penalties.add_to_losses, training=self.training)
         self.on_rows = on_rows
@@ -111,6 +130,11 @@ class Reader:
         """The reader for ids that may be a plan, and what it is to read in their place."""
         if not isinstance(ids, Plan):
             return self, padding.unified(f"{self.table.about}ids", ids, self.padding_ids)
+        if not self.counted:
+            raise ValueError(
+                f"{self.table.about}a lookup with count=False was given {ids}, but look_ahead "
+                "counts and admits every id that it plans. Leave that feature out of look_ahead"
+            )
         plan = planned.agreed(ids, self.table, self.padding_ids, self.now)
         if not is_substituted():
             planned.note_lookup(plan, self.table, self.training)
@@ -143,7 +167,7 @@ class Query(NamedTuple):
 
 
 def answer(queries: Sequence[Query]) -> list[Any]:
-    """Makes the lookups together. The readers of one table must have the same arguments."""
+    """Makes the lookups together. The readers of one table may differ only in `count`."""
     if is_substituted():
         found = [_thread.substitute(query.read) for query in queries]
     else:
@@ -165,11 +189,16 @@ def _read_together(queries: Sequence[Query]) -> list[tf.Tensor]:
         # Reads of one table are merged, for which they must have one padding_id.
         others = (q.read.padding_id for q in queries if q.reader.table is reader.table)
         padding = () if next(others) == read.padding_id else (read.padding_id,)
-        key = planned.batch_of(reader.plan), reader.is_planned, padding
+        key = planned.batch_of(reader.plan), reader.is_planned, padding, reader.counted
         rounds.setdefault(key, []).append(place)
     results: dict[int, tf.Tensor] = {}
-    for places in rounds.values():
-        results.update(zip(places, _read_round([queries[place] for place in places])))
+    for places in sorted(rounds.values(), key=lambda places: not queries[places[0]].reader.counted):
+        own = [queries[place] for place in places]
+        # Lookups that do not count go last, and so find the rows that the others have admitted.
+        tables = {query.reader.table for query in own if not query.reader.counted}
+        earlier = [rows for place, rows in results.items() if queries[place].reader.table in tables]
+        with tf.control_dependencies(earlier):
+            results.update(zip(places, _read_round(own)))
     return [results[place] for place in range(len(queries))]
 
 
@@ -234,12 +263,20 @@ def _read_tables(
     first = next(iter(readers.values()))
     for table, read in reads.items():
         training, now = readers[table].training, (first if first.plan else readers[table]).now
-        request = Request(read.ids, training, read.counts, read.padding_id, read.splits, now)
+        request = Request(
+            read.ids,
+            training,
+            read.counts,
+            read.padding_id,
+            read.splits,
+            now,
+            counted=first.counted,
+        )
         if read.weights is not None or table.spec.max_norm is not None or readers[table].on_rows:
             # These gradients need the rows as they are now, and the table may have moved on by
             # then. So they work on a copy, of the distinct rows only.
             groups = copied[table] = table.backend.group([request])[0]
-            request = Request(groups.ids, training, groups.counts, now=now)
+            request = Request(groups.ids, training, groups.counts, now=now, counted=first.counted)
         requests[table] = request
 
     results = look_up_tables(requests, watches)

@@ -29,7 +29,8 @@ def look_up_tables(
 ) -> dict[InnerTable, tf.Tensor]:
     """`StoreSet.lookup` for each table. Call it in the scope of one of them."""
     results: dict[InnerTable, tf.Tensor] = {}
-    for tables in _sets(requests, lambda t: (requests[t].training, id(requests[t].now))):
+    kinds = {table: (r.training, r.counted, id(r.now)) for table, r in requests.items()}
+    for tables in _sets(requests, kinds.get):
         for table in tables:
             table.trains_in_sets |= len(tables) > 1 and requests[table].training
         found = _joined(tables).lookup([requests[t] for t in tables], [watches[t] for t in tables])

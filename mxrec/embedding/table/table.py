@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterator
 import tensorflow.compat.v1 as tf
 
 from mxrec import compat
-from mxrec.backends.interface import Backend, Rule, Store
+from mxrec.backends.interface import DRAW_BITS, Backend, Rule, Store
 from mxrec.backends.selection import current_backend
 from mxrec.compat.tracking import SavedAsTensors
 from mxrec.config import checks
@@ -86,8 +86,8 @@ class StaticEmbTable(SavedAsTensors):
     """A table of fixed size from int64 ids to float32 rows. `get_embedding_table` makes one.
 
     Methods return an op or tensors in a graph, and act at once when eager. Each acts on this
-    rank's shard, but for `describe` and `top`. Those that take ids also take strings, and hash them
-    as `mxrec.string_ids` does. On parameter servers, every method covers the whole table.
+    rank's shard, but for `describe`, `top` and `sample`. Those that take ids also take strings, and
+    hash them as `mxrec.string_ids` does. On parameter servers, every method covers the whole table.
 
     >>> with tf.Graph().as_default(), tf.Session() as sess:
     ...     table = mxrec.get_embedding_table("item", 2, 1000)
@@ -278,6 +278,45 @@ class StaticEmbTable(SavedAsTensors):
         inner = self._inner
         with inner.scope("top"):
             return inner.store.most_used(tensors.count(f"{inner.about}k", k))
+
+    def sample(
+        self, n: Any, power: float = 0.75, seed: int | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Draws rows with replacement, each in proportion to its count to a power.
+
+        It changes nothing, and is cheap enough to draw the negatives of every step. It covers the
+        whole table. So if ranks share the table's rows, all must call it, each with any `n`.
+
+        Args:
+          n: how many to draw.
+          power: from 0, with which all rows are as likely, to 2.
+          seed: as for `tf.random.uniform`. It fixes the sequence, in which each run draws anew.
+
+        Returns:
+          `(ids, probabilities)`, both `[n]`. A probability is that of one draw giving that id. Both
+          are empty while there is no row to draw, as before the first step.
+
+        Raises:
+          ValueError: an argument is out of range.
+
+        >>> with tf.Graph().as_default(), tf.Session() as sess:
+        ...     table = mxrec.get_embedding_table("film", 2, 1000)
+        ...     _ = sess.run(mxrec.get_init_hashtable_op())
+        ...     _ = sess.run(mxrec.embedding_lookup(table, [5, 7, 7, 7]))
+        ...     ids, probabilities = sess.run(table.sample(100, power=1))
+        >>> sorted(set(zip(ids.tolist(), probabilities.tolist())))
+        [(5, 0.25), (7, 0.75)]
+        """
+        inner = self._inner
+        power = checks.number(f"{inner.about}power", power, 0, 2)
+        if seed is not None:
+            seed = checks.integer(f"{inner.about}seed", seed, checks.INT64_MIN, checks.INT64_MAX)
+        with inner.scope("sample"):
+            shape = tf.reshape(tensors.count(f"{inner.about}n", n), [1])
+            bits = tf.random.uniform(shape, 0, 2**DRAW_BITS, tf.int64, seed)
+            ids, probabilities, _ = inner.store.sample(bits, power)
+            found = tf.where_v2(probabilities > 0)
+            return tf.gather_nd(ids, found), tf.gather_nd(probabilities, found)
 
     def stats(self) -> dict[str, tf.Tensor]:
         """Int64 scalars that describe the shard, all of one moment: see docs/api.md."""

@@ -7,8 +7,9 @@ from typing import Any, Callable, Sequence, TypeVar
 import tensorflow.compat.v1 as tf
 
 from mxrec.backends import batches, ranking
-from mxrec.backends.interface import Backend, Request, Rule, Store
+from mxrec.backends.interface import Backend, Best, Drawn, Request, Rule, Store
 from mxrec.backends.native import NativeShard
+from mxrec.backends.sampling import Allotment
 from mxrec.compat import clusters
 from mxrec.compat.scratch import only_if
 from mxrec.config.table_spec import ShardSpec
@@ -127,6 +128,16 @@ class ServerStore(Store):
     def most_used(self, k: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         ids, counts = _joined(self._each(lambda shard: shard.most_used(k)))
         return ranking.most_used_of(ids, counts, k)
+
+    def top_k(self, queries: tf.Tensor, k: tf.Tensor, max_norm: float) -> Best:
+        return ranking.best_among(self._each(lambda shard: shard.top_k(queries, k, max_norm)), k)
+
+    def sample(self, bits: tf.Tensor, power: float) -> Drawn:
+        none = tf.zeros([0], tf.int64)
+        allotment = Allotment(tf.stack(self._each(lambda s: s.sample(none, power).total)), bits)
+        parts = tf.split(allotment.bits, allotment.sizes, num=len(self._shards))
+        drawn = self._each(lambda shard, own: shard.sample(own, power)[:2], parts)
+        return allotment.drawn(*_joined(drawn))
 
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
         ids, rows = _joined(self._each(NativeShard.export))
