@@ -9,13 +9,13 @@ import tensorflow as tf
 
 from mxrec import distributed
 from mxrec.checkpoint.coordination import collective
-from mxrec.checkpoint.dense.named_arrays import Arrays
-from mxrec.checkpoint.load.matching import State
+from mxrec.checkpoint.dense.named_arrays import UNNAMED, Arrays
+from mxrec.checkpoint.load.matching import Matching, State
 from mxrec.compat.keras import versions
 from mxrec.embedding.lifecycle import get_rank_size
 from mxrec.format.files import checksum
 from mxrec.keras import tokens
-from mxrec.keras.dense_weights import dense_weights, remember
+from mxrec.keras.dense_weights import dense_weights, describe, remember
 from mxrec.runtime.ranks import drift
 from mxrec.runtime.ranks.dense import is_local
 
@@ -42,9 +42,12 @@ def arrays_of(model: Any) -> Arrays:
     }
 
 
-def assignment(model: Any, stored: Arrays, state: State, folder: str) -> Callable[[], None]:
+def assignment(model: Any, stored: Arrays, matching: Matching, folder: str) -> Callable[[], None]:
     """Checks that the stored arrays fit the model, and gives the function that assigns them."""
-    pairs = _paired("model", dense_weights(model), _listed("model", stored), folder, _ONLY_ROWS)
+    state, weights = matching.state, _listed("model", stored)
+    order = _moved_order(model, stored, has_new_tables=matching.missing == "empty")
+    weights = [weights[index] for index in order] if order else weights
+    pairs = _paired("model", dense_weights(model), weights, folder, _ONLY_ROWS)
     if getattr(model, "optimizer", None) is not None:
         own, saved = _optimizer_state(model), _listed("optimizer", stored)
         if _shapes(own) != _shapes(saved) and tokens.SHAPE not in _shapes([v for v, _ in pairs]):
@@ -52,12 +55,19 @@ def assignment(model: Any, stored: Arrays, state: State, folder: str) -> Callabl
             own, saved = ([v for v in each if v.shape != tokens.SHAPE] for each in (own, saved))
         kind = _optimizer_kind(model)
         stored_kind = str(stored.get("optimizer_kind", kind))
-        fits = stored_kind == kind and _shapes(own) == _shapes(saved)
+        # Slots do not say whose they are, so they cannot follow weights that have moved.
+        is_stuck = bool(order) and any(_shapes(saved))
+        fits = stored_kind == kind and _shapes(own) == _shapes(saved) and not is_stuck
         if state is State.LOAD or (state is State.RESET_OTHER_KINDS and fits):
             if stored_kind != kind:
                 raise ValueError(
                     f"the checkpoint in {folder} has the state of the optimizer {stored_kind}, "
                     f"not of {kind}. {_RESET}"
+                )
+            if is_stuck:
+                raise ValueError(
+                    f"the checkpoint in {folder} has the model's dense layers in another order, "
+                    f"so its optimizer's state does not fit. {_RESET}"
                 )
             pairs += _paired("optimizer", own, saved, folder, _RESET)
         elif step_of(model):
@@ -72,6 +82,21 @@ def assignment(model: Any, stored: Arrays, state: State, folder: str) -> Callabl
         remember(model)
 
     return assign
+
+
+def _moved_order(model: Any, stored: Arrays, has_new_tables: bool) -> list[int] | None:
+    """The stored number of each weight, if the same layers now come in another order.
+
+    Keras orders layers by their depth, which a new feature can change. The names that it makes up
+    follow only the order in which layers were made, so they count only where there is a new table.
+    """
+    own, saved = [label for label, _ in describe(model)], list(map(str, stored.get("labels", ())))
+    if own == saved or sorted(own) != sorted(saved) or len(set(own)) < len(own):
+        return None
+    moved = [label for label, other in zip(own, saved) if label != other]
+    if not has_new_tables and all(UNNAMED in label for label in moved):
+        return None
+    return list(map(saved.index, own))
 
 
 def _paired(

@@ -271,7 +271,7 @@ class Checkpoint(keras.callbacks.Callback):
             runs.append(
                 _Run(fingerprints, {self._key if resuming else _key(folder): int(stored["epochs"])})
             )
-            return model_state.assignment(model, stored, matching.state, folder)
+            return model_state.assignment(model, stored, matching, folder)
 
         request = LoadRequest(folder, matching, step, ArraysReader(prepare), resuming)
         step = self._manager.load(_tables(model), None, lambda: request)

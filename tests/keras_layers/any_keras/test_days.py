@@ -89,6 +89,27 @@ def test_a_new_day_may_add_a_table_and_shrink_another(tmp_path):
     np.testing.assert_array_equal(wider.get_layer("item")(IDS), first.get_layer("item")(IDS))
 
 
+def test_dense_layers_keep_their_weights_when_a_new_feature_reorders_them(tmp_path):
+    def towers(has_genre):
+        ids = keras.Input((3,), dtype="int64")
+        rows = keras.layers.Flatten()(our_layer()(ids))
+        dense = [keras.layers.Dense(1), keras.layers.Dense(1)]
+        left, right = (layer(rows) for layer in dense)
+        if has_genre:
+            genre = mxrec.keras.layers.SquashedEmbedding(1, 8, name="genre")
+            right = keras.layers.Add()([right, genre(ids)])
+        model = keras.Model(ids, keras.layers.Subtract()([left, right]))
+        model.compile(optimizers.Adam(0.1), "mse", run_eagerly=True)
+        return model
+
+    first, second = towers(False), towers(True)
+    fit(first, callbacks=[Checkpoint(tmp_path)])
+    with pytest.raises(ValueError, match='another order.*optimizer_state="reset"'):
+        Checkpoint(tmp_path, missing="empty").restore(second)
+    Checkpoint(tmp_path, missing="empty", optimizer_state="reset").restore(second)
+    np.testing.assert_array_equal(second(IDS), first(IDS))
+
+
 CHANGES = {
     "remove": lambda model: table_of(model).remove([1]),
     "clear": lambda model: table_of(model).clear(),
