@@ -6,7 +6,7 @@ import inspect
 
 PACKAGES = (
     *("mxrec", "mxrec.checkpoint", "mxrec.distributed", "mxrec.serving", "mxrec.estimator"),
-    *("mxrec.keras", "mxrec.keras.layers", "mxrec.keras.callbacks"),
+    *("mxrec.keras", "mxrec.keras.layers", "mxrec.keras.callbacks", "mxrec.feature_column"),
 )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 import tensorflow.compat.v1 as tf
 
@@ -14,6 +14,9 @@ from mxrec.feature_column.arguments import TableArguments, about
 from mxrec.runtime import strings
 
 MISSING = -1  # What a dense feature is padded with, and a vocabulary gives an unknown word.
+
+# Each says whether Keras is calling with made-up floats, as it does to build a model from a file.
+IS_GUESSING: list[Callable[[], bool]] = []
 
 _thread = threading.local()
 
@@ -119,7 +122,7 @@ class RawIdColumn(columns.CategoricalColumn):
         """The feature as int64, dense if it is."""
         values = features.get(self.key)
         allowed = (tf.string,) if self.dtype == tf.string else (tf.int64, tf.int32)
-        if values.dtype not in allowed:
+        if values.dtype not in allowed and not any(asks() for asks in IS_GUESSING):
             cure = "Give the column dtype=tf.int64 for integers, or dtype=tf.string for strings"
             if values.dtype not in (tf.string, tf.int64, tf.int32):
                 cure = f"Feed it, and declare any input for it, as {self.dtype.name}"

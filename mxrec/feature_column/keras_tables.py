@@ -11,12 +11,13 @@ from typing import Any, Mapping, Sequence
 from urllib.parse import quote
 
 from mxrec.compat import column_layers
+from mxrec.compat.keras import models
 from mxrec.compat.keras.versions import keras
 from mxrec.embedding.lookup.pooled import pooled_query
 from mxrec.embedding.lookup.reader import Query, Reader
 from mxrec.embedding.table import proxies
 from mxrec.feature_column.arguments import TableArguments, about
-from mxrec.feature_column.categorical import MISSING
+from mxrec.feature_column.categorical import IS_GUESSING, MISSING
 from mxrec.feature_column.embedding import TableColumn
 from mxrec.feature_column.graph_tables import Lookup, is_eager
 from mxrec.keras import config, reading, tables
@@ -27,6 +28,7 @@ from mxrec.keras.holder import has_automatic_name
 @functools.lru_cache(maxsize=None)
 def install() -> None:
     column_layers.wrap_feature_layers(keras, _add_sublayers)
+    IS_GUESSING.append(models.is_guessing_inputs)
 
 
 def _add_sublayers(layer: Any, given: Sequence[Any]) -> None:

@@ -1,16 +1,19 @@
 """Which tables go along with a saver's variables.
 
-A table goes wherever all trainable variables go, as a variable in its place would. A stock saver
-leaves out the tables that one of mxrec's savers or hooks has claimed, so rows are saved once.
+A table goes wherever all trainable variables go, as a variable in its place would. A feature
+column's also goes wherever its proxy does. A stock saver leaves out the tables that one of mxrec's
+savers or hooks has claimed, so rows are saved once.
 """
 
 from __future__ import annotations
 
 import weakref
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
+from mxrec.compat import savers
+from mxrec.embedding.table import proxies
 from mxrec.embedding.table.graphs import graph_dictionary
 from mxrec.embedding.table.registry import EMBEDDING_TABLE_COLLECTION
 from mxrec.embedding.table.table import StaticEmbTable, inner_of
@@ -45,6 +48,8 @@ class Coverage:
         held = {op.name for op in needed_ops([restore] if restore else [])}
         trainable = {v.op.name for v in graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)}
         self.is_whole, self.tables = True, tables_in(graph)
+        by_proxy = {t for t, p in proxies.in_graph(graph).items() if p.variable.op.name in held}
+        _refuse_renamed_proxies(saver, graph)
         if trainable - held:
             names = [op.name for op in graph.get_operations()]
             earlier = set(names[: names.index(restore.name)] if restore else names)
@@ -52,13 +57,28 @@ class Coverage:
             self.tables = [
                 table
                 for table in self.tables
-                if self.is_whole and inner_of(table).store.locator.op.name in earlier
+                if inner_of(table) in by_proxy
+                or (self.is_whole and inner_of(table).store.locator.op.name in earlier)
             ]
         others = {
             v.op.name for v in graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
         } - trainable
         slots = {n for n in others if n.rpartition("/")[0] in trainable or PROXY_VARIABLE in n}
         self.has_slots = not slots or bool(slots & held)
+
+
+def _refuse_renamed_proxies(saver: tf.train.Saver, graph: tf.Graph) -> None:
+    """The variable would come from one place in a checkpoint, and the rows from another."""
+    saved = savers.saved_variables(saver)
+    for key, variables in saved.items() if isinstance(saved, Mapping) else ():
+        for table in proxies.tables_among(graph, tf.nest.flatten(variables)):
+            proxy = proxies.in_graph(graph)[table]
+            if proxy.names_table and key not in (proxy.name, proxy.variable.op.name):
+                raise ValueError(
+                    f'{table.about}the saver calls its variable "{key}", but the rows are stored '
+                    "under the table's name. To load it from another scope, use "
+                    "tf.train.init_from_checkpoint, or give the column a name"
+                )
 
 
 def claim(graph: tf.Graph, tables: Sequence[StaticEmbTable] | None, owner: Any = None) -> None:

@@ -51,6 +51,36 @@ def wide_and_deep(form, side, folder, mixins=(), **options):
     )
 
 
+def single(name, form, side, folder):
+    """With its default optimizer, and three units."""
+    wide, deep = halves(side)
+    arguments = ([4], deep) if name == "DNNClassifier" else (wide[:2],)
+    return getattr(FORMS[form], name)(*arguments, model_dir=str(folder), n_classes=3)
+
+
+def in_a_session(estimator, side, days):
+    """The logits for the examples of seed 0 after days of training, each with new optimizers.
+
+    It builds one graph, where an Estimator's methods would each build their own.
+    """
+    with tf.Graph().as_default(), tf.Session() as sess:
+        tf.train.create_global_step()
+        data = examples(side, 0)
+        fed = tf.nest.map_structure(lambda x: tf.placeholder(x.dtype, [None, *x.shape[1:]]), data)
+        spec = estimator.model_fn(*fed, "train", estimator.config)
+
+        def feeds(data, part=slice(None)):
+            return {key: x[part] for key, x in zip(tf.nest.flatten(fed), tf.nest.flatten(data))}
+
+        sess.run([tf.global_variables_initializer(), tf.tables_initializer()])
+        SameKernels().after_create_session(sess, None)
+        for seed in days:
+            sess.run([each.initializer for each in tf.global_variables() if not each.trainable])
+            for start in range(0, 12, 4):
+                sess.run(spec.train_op, feeds(examples(side, seed), slice(start, start + 4)))
+        return sess.run(spec.predictions["logits"], feeds(data))
+
+
 class SameKernels(tf.train.SessionRunHook):
     """Random values depend on a graph's other ops, so the twins would not start alike."""
 

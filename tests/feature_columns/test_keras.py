@@ -1,5 +1,7 @@
 """A model of Keras 2 with columns trains as on TensorFlow's own, and keeps its rows."""
 
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -8,6 +10,7 @@ import mxrec
 from mxrec import feature_column as ours
 from mxrec.compat.keras.models import HAS_KERAS_FILES
 from mxrec.compat.keras.versions import keras
+from tests.environment import ROOT
 from tests.feature_columns import twins
 from tests.feature_columns.twins import OURS, RAW, STOCK, assert_alike, features, stock
 
@@ -22,9 +25,9 @@ def head(inputs):
 class Subclassed(keras.Model):
     def __init__(self, side):
         super().__init__()
-        self.dense = keras.layers.DenseFeatures(twins.every_kind(side, "sqrtn"))
+        self.dense = keras.layers.DenseFeatures(twins.every_kind(side, 2)[::5])
         self.steps = keras.experimental.SequenceFeatures([side.embedding(side.sequence("steps"))])
-        self.head = head(8 * twins.DIM + 1)
+        self.head = head(3 * twins.DIM)
 
     def call(self, given):
         steps, lengths = self.steps(given)
@@ -75,7 +78,7 @@ def sizes(model):
     return [int(table.size()) for table in mxrec.keras.get_tables(model)]
 
 
-def test_copies_and_files_have_the_rows_and_share_as_the_model_does(runtime, tmp_path):
+def test_copies_and_files_have_the_rows_and_share_as_the_model_does(native, tmp_path):
     model = functional(regularizer=keras.regularizers.L2(0.1), initializer=tf.ones_initializer())
     model.train_on_batch(batch(), LABELS[:2])
     assert sorted(sizes(model)) == [1, 1, 4]
@@ -97,6 +100,16 @@ def test_copies_and_files_have_the_rows_and_share_as_the_model_does(runtime, tmp
         # The initializer and the regularizer have come along: these are two new rows of ones.
         each({**batch(RAW[4:6]), "seen": np.full((2, 2), -1)}, training=True)
         assert sum(each.losses).numpy() == pytest.approx(0.4)
+
+
+@pytest.mark.skipif(not HAS_KERAS_FILES, reason="this Keras has no .keras files")
+def test_a_model_that_declares_no_inputs_comes_back_from_its_file(native, tmp_path):
+    layer = keras.layers.DenseFeatures([ours.embedding_column(OURS.ids("item"), 2, 50)])
+    model, given = keras.Sequential([layer]), {"item": RAW[:4, None]}
+    expected = model(given, training=True).numpy()
+    model.save(str(tmp_path / "model.keras"))
+    assert_alike(keras.models.load_model(str(tmp_path / "model.keras"))(given).numpy(), expected)
+    assert expected.all()
 
 
 def test_formats_that_cannot_hold_rows_raise(native, tmp_path):
@@ -124,3 +137,12 @@ def test_ids_through_an_input_of_floats_and_input_layer_are_refused(native):
         stock.input_layer({"one": [1]}, [column])
     with pytest.raises(RuntimeError, match="one.*DenseFeatures"):
         stock.linear_model({"one": [1]}, [OURS.ids("one")])
+
+
+def test_the_guides_example_runs(native, tmp_path, monkeypatch):
+    """The manual's own test has Keras 3 wherever it runs examples of Keras."""
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs" / "feature-columns.md").read_text(encoding="utf-8")
+    (example,) = (each for each in re.findall(r"(?ms)^```py\n(.*?)^```$", page) if "keras" in each)
+    exec(example, {})
+    assert tf.saved_model.contains_saved_model("export")

@@ -18,7 +18,7 @@ def optimizer(name, *arguments, **keywords):
 
 def test_dense_and_sequence_features(native):
     def build(side):
-        dense = tf2.keras.layers.DenseFeatures(twins.every_kind(side, "mean"))
+        dense = tf2.keras.layers.DenseFeatures(twins.every_kind(side, 1)[2:6])
         in_steps = tf2.keras.experimental.SequenceFeatures([side.embedding(side.sequence("steps"))])
         given = features(side)
         rows, (steps, lengths) = dense(given), in_steps(given)

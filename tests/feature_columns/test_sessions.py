@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 
 import mxrec
 from mxrec import feature_column as ours
+from tests.environment import newest_only
 from tests.feature_columns import twins
 from tests.feature_columns.twins import (
     OURS,
@@ -28,20 +29,24 @@ def initialize(sess):
     sess.run([tf.global_variables_initializer(), tf.tables_initializer()])
 
 
+def on_newest(*values):
+    return pytest.param(*values, marks=newest_only)
+
+
 @pytest.mark.parametrize(
-    "combiner, backend", [("mean", "native"), ("sum", "native"), ("sqrtn", "device")]
+    "turn, backend", [(0, "native"), on_newest(1, "native"), on_newest(2, "device")]
 )
-def test_input_layer_with_every_kind_of_column(start, combiner, backend):
+def test_input_layer_with_every_kind_of_column(start, turn, backend):
     def build(side):
         with tf.variable_scope("deep", partitioner=tf.min_max_variable_partitioner(4)):
-            rows = stock.input_layer(features(side), twins.every_kind(side, combiner))
+            rows = stock.input_layer(features(side), twins.every_kind(side, turn))
         return rows, tf.train.AdagradOptimizer(0.3).minimize(loss_of(rows))
 
     start(backend=backend)
     assert_twins_train_alike(build)
 
 
-@pytest.mark.parametrize("combiner, backend", [("sum", "device"), ("sqrtn", "native")])
+@pytest.mark.parametrize("combiner, backend", [on_newest("sum", "device"), ("sqrtn", "native")])
 def test_raw_ids_in_a_linear_model_are_a_table_as_wide_as_its_units(start, combiner, backend):
     def build(side):
         weighted = stock.weighted_categorical_column(side.ids("sparse"), "weights")
@@ -175,8 +180,7 @@ def test_the_config_file_comes_before_the_defaults(start, graph):
         stock.input_layer(features(OURS), [deep])
 
 
-@pytest.mark.parametrize("by_scope", [False, True])
-def test_a_warm_start_takes_a_table_from_where_it_takes_its_variable(native, tmp_path, by_scope):
+def test_warm_starts_and_savers_take_a_table_with_its_variable(native, tmp_path):
     def towers(initial):
         outputs = []
         for scope, value in zip("abc", initial):
@@ -190,15 +194,24 @@ def test_a_warm_start_takes_a_table_from_where_it_takes_its_variable(native, tmp
         initialize(sess)
         sess.run(outputs)
         path = tf.train.Saver().save(sess, str(tmp_path / "model"))
+    for by_scope in (False, True):
+        with tf.Graph().as_default(), tf.Session() as sess:
+            outputs = towers([0.0] * 3)
+            a, b, c = tf.trainable_variables()
+            if by_scope:
+                tf.train.init_from_checkpoint(path, {"a/": "b/", "c/": "c/"})
+            else:
+                tf.train.warm_start(path, [b, c], var_name_to_prev_var_name={b.op.name: a.op.name})
+            initialize(sess)
+            assert sess.run(outputs) == [0.0, 1.0, 3.0]
     with tf.Graph().as_default(), tf.Session() as sess:
         outputs = towers([0.0] * 3)
-        if by_scope:
-            tf.train.init_from_checkpoint(path, {"a/": "b/", "c/": "c/"})
-        else:
-            a, b, c = tf.trainable_variables()
-            tf.train.warm_start(path, [b, c], var_name_to_prev_var_name={b.op.name: a.op.name})
+        a, b, c = tf.trainable_variables()
         initialize(sess)
-        assert sess.run(outputs) == [0.0, 1.0, 3.0]
+        tf.train.Saver([b]).restore(sess, path)
+        assert sess.run(outputs) == [0.0, 2.0, 0.0]
+        with pytest.raises(ValueError, match=r"b.input_layer.id_embedding.*init_from_checkpoint"):
+            tf.train.Saver({a.op.name: b}).restore(sess, path)
 
 
 IDS = ours.categorical_column_with_ids("one")

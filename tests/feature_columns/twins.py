@@ -96,20 +96,24 @@ def features(side, seed=0):
     }
 
 
-def every_kind(side, combiner):
-    """Embedding columns of every kind of categorical column, and one that has no table."""
+def every_kind(side, turn=0):
+    """Embedding columns of every kind of categorical column, and one that has no table.
+
+    In three turns, each has every combiner.
+    """
+    mean, total, sqrtn = np.roll(["mean", "sum", "sqrtn"], turn).tolist()
     words = stock.categorical_column_with_vocabulary_list("words", WORDS, default_value=-2)
     price = stock.numeric_column("price")
     buckets = stock.bucketized_column(price, [1.0, 2.0])
     weighted = stock.weighted_categorical_column(side.ids("sparse"), "weights")
     return [
-        side.embedding(side.ids("one"), combiner, trainable=False),
-        side.embedding(side.ids("dense"), combiner, max_norm=0.9),
-        side.embedding(side.ids("sparse"), combiner),
-        side.embedding(weighted, combiner),
-        side.embedding(words, combiner, 3),
-        side.embedding(stock.weighted_categorical_column(words, "weights"), combiner, 3),
-        side.embedding(stock.crossed_column([words, buckets], 7), combiner, 7),
+        side.embedding(side.ids("one"), sqrtn, trainable=False),
+        side.embedding(side.ids("dense"), total, max_norm=0.9),
+        side.embedding(side.ids("sparse"), mean),
+        side.embedding(weighted, sqrtn),
+        side.embedding(words, sqrtn, 3),
+        side.embedding(stock.weighted_categorical_column(words, "weights"), mean, 3),
+        side.embedding(stock.crossed_column([words, buckets], 7), total, 7),
         price,
     ]
 

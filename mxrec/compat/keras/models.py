@@ -134,7 +134,8 @@ def leave_batch_size_open(applies: Callable[[Any], bool]) -> None:
     def build(wrapped: Any, model: Any, arguments: Any, keywords: Any) -> Any:
         shape, *rest = arguments
         is_first = model._inferred_input_shape is None and not model._use_legacy_deferred_behavior
-        if is_first and shape is not None and applies(model) and tuple(shape):
+        is_one_shape = shape is not None and not isinstance(shape, dict)
+        if is_first and is_one_shape and applies(model) and tuple(shape):
             shape = (None, *shape[1:])
         return wrapped(shape, *rest, **keywords)
 

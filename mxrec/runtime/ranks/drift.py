@@ -11,6 +11,7 @@ from typing import Any, Iterable, Mapping, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from mxrec.compat import in_plain_graph
 from mxrec.compat.scratch import only_if, unique_name
 from mxrec.runtime import scopes
 from mxrec.runtime.ascend import adapter
@@ -20,6 +21,9 @@ from mxrec.runtime.ranks.dense import is_local
 # As a share of a variable's norm. Ranks on different processors may round an update differently.
 _TOLERANCE = 1e-5
 _DIRECTIONS = np.random.RandomState(0).randn(4099, 4)
+_LABEL = "values of trainable variables"
+# A meta graph leaves out a collection whose key is no string.
+_CHECKS = ("mxrec", "checks for drift")
 
 
 def refuse_drift(values: Mapping[str, np.ndarray]) -> None:
@@ -55,8 +59,13 @@ def check_in_first_steps(variables: Sequence[Any]) -> tf.Operation | None:
         return None
     names = [getattr(variable, "path", variable.name) for variable in variables]
 
+    label = _LABEL
+    if in_plain_graph():  # A step with several optimizers runs their checks in any order.
+        tf.add_to_collection(_CHECKS, names)
+        label += f" #{len(tf.get_collection(_CHECKS))}"
+
     def find(*values: np.ndarray) -> bytes:
-        return _find_drift(zip(names, values)).encode()
+        return _find_drift(zip(names, values), label).encode()
 
     def compare() -> tf.Operation:
         values = [tf.identity(variable) for variable in variables]
@@ -83,10 +92,10 @@ def _earlier_runs() -> tf.Tensor:
         return tf.reshape(runs, [])
 
 
-def _find_drift(values: Iterable[tuple[str, np.ndarray]]) -> str:
+def _find_drift(values: Iterable[tuple[str, np.ndarray]], label: str = _LABEL) -> str:
     """The error's text, or "" if the ranks agree. They must list the variables in one order."""
     own = [(name, _sketch(value)) for name, value in values]
-    first, *others = world.communicator().gather_values("values of trainable variables", own)
+    first, *others = world.communicator().gather_values(label, own)
     for rank, theirs in enumerate(others, 1):
         differing = [
             name
