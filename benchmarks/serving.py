@@ -209,3 +209,36 @@ def churn(scratch: Path, toy: bool) -> list[Figure]:
     return [
         Figure(case, "most memory, over a fresh export's", [max(taken) / fresh], "×", at_most=2)
     ]
+
+
+def live_start(scratch: Path, toy: bool) -> list[Figure]:
+    """The CPU time until a LiveModel of 40 tables has caught up and answered, against stock's."""
+    mxrec.init()
+    names, export = [f"t{number}" for number in range(2 if toy else 40)], scratch / "export"
+    with tf.Graph().as_default(), tf.Session() as sess:
+        tables = {n: mxrec.get_embedding_table(n, 4, 100, weights=[[1.0] * 4]) for n in names}
+        ids = tf.placeholder(tf.int64, [None])
+        rows = mxrec.embedding_lookup_many(tables, dict.fromkeys(tables, ids), training=False)
+        score = tf.matmul(tf.concat(list(rows.values()), 1), tf.Variable(tf.ones([4 * len(rows), 1])))
+        sess.run([mxrec.get_init_hashtable_op(), tf.global_variables_initializer()])
+        mxrec.export_saved_model(sess, export, {"ids": ids}, {"score": score}, updatable=True)
+        mxrec.Saver().save(sess, scratch / "run/model", 1, write_meta_graph=False)
+
+    def stock() -> None:
+        with tf.Graph().as_default(), tf.Session() as sess:
+            signatures = tf.saved_model.load(sess, ["serve"], str(export)).signature_def
+            served = signatures["serving_default"]
+            sess.run(served.outputs["score"].name, {served.inputs["ids"].name: [0]})
+
+    def live() -> None:
+        with mxrec.serving.LiveModel(export, scratch / "run", 3600) as model:
+            assert model.predict(ids=[0])["score"] == 4 * len(names) and model.dense_step == 1
+
+    def cpu_seconds(start: Callable[[], None]) -> float:
+        before = time.process_time()
+        start()
+        return time.process_time() - before
+
+    ratios = [cpu_seconds(live) / cpu_seconds(stock) for _ in range(1 if toy else 3)]
+    case = f"{len(names)} tables of one row"
+    return [Figure(case, "CPU time, over the stock loader's", ratios, "×", at_most=1.5)]

@@ -30,24 +30,25 @@ def replayed(tmp_path_factory):
     return folder, run_example("movielens_live", folder)
 
 
-def test_the_server_that_follows_has_the_lower_error(replayed):
-    (stale_step, stale), (fresh_step, fresh) = re.findall(r"step +(\d+): (\S+)", replayed[1])
-    assert (stale_step, fresh_step) == ("0", "101") and float(fresh) < float(stale) - 0.03
+def test_the_follower_has_the_trainers_error_and_the_stale_server_a_higher_one(replayed):
+    steps, errors = zip(*re.findall(r"step +(\d+): (\S+)", replayed[1]))
+    stale, follower, trainer = map(float, errors)
+    assert steps == ("0", "101", "101") and trainer < stale - 0.03
+    assert follower == pytest.approx(trainer, abs=1.5e-4)
 
 
 @pytest.mark.services
 def test_triton_serves_a_live_model(replayed, start):
     folder, asked = replayed[0], {"users": [15, 624, -3], "films": [1, 356, 1]}
-    # The model's mean is all that it gives for ids without rows.
-    mean = by_session(folder / "export", {"users": [-1], "films": [-1]})["stars"]
 
     def expected():
+        mean, weights = (tf.train.load_variable(str(folder / "run"), n) for n in ("mean", "weights"))
         stored = (dict(zip(*mxrec.read_table(folder / "run", name))) for name in asked)
         user, film = (
             np.array([rows.get(key, np.zeros(16)) for key in ids])
             for rows, ids in zip(stored, asked.values())
         )
-        return mean + user[:, 0] + film[:, 0] + (user[:, 1:] * film[:, 1:]).sum(axis=1)
+        return mean + user[:, 0] + film[:, 0] + (user[:, 1:] * film[:, 1:]) @ weights
 
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -77,10 +78,13 @@ def test_triton_serves_a_live_model(replayed, start):
             start()
             with tf.Graph().as_default(), tf.Session() as sess:
                 tables = [mxrec.get_embedding_table(name, 16, 10_000) for name in asked]
-                saver = mxrec.EmbeddingTableSaver(tables)
-                step = saver.load(sess, folder / "run")
+                mean = tf.Variable(0.0, name="mean")
+                tf.Variable(tf.zeros([15]), name="weights")
+                saver = mxrec.Saver()
+                saver.restore(sess, saver.latest_checkpoint(folder / "run"))
+                sess.run(mean.assign_add(0.25))
                 sess.run([tables[0].upsert([-3], np.ones((1, 16))), tables[0].remove([15])])
-                saver.save(sess, folder / "run", step + 1, incremental=True)
+                saver.save(sess, folder / "run/model", mxrec.latest_step(folder / "run") + 1)
             after = expected()
             assert not np.allclose(after, before, atol=0.01)
             assert any(np.allclose(answer, after, atol=1e-5) for answer in answers())
