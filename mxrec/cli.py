@@ -10,6 +10,7 @@ from typing import NoReturn, Sequence
 
 from mxrec._version import __version__
 from mxrec.checkpoint.importing import command as importing
+from mxrec.commands import arguments as of_tables
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,30 +60,14 @@ def _run(arguments: argparse.Namespace) -> int:
         from mxrec.serving.push import push
 
         return push(arguments)
-    from mxrec.format.offline import commands
-
-    return getattr(commands, arguments.command)(arguments)
+    return of_tables.run(arguments)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser("mxrec", description="Tools for mxrec's embedding tables.")
     parser.add_argument("--version", action="version", version=f"mxrec {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-
-    def command(name: str, purpose: str, default_step: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=purpose, description=f"{name}: {purpose}.")
-        added.add_argument("folder", help="the folder that was given to save, or a Saver's prefix")
-        added.add_argument("--step", type=int, help=f"default: {default_step}")
-        return added
-
-    inspect = command("inspect", "list a checkpoint folder's steps and tables", "all")
-    inspect.add_argument("--json", action="store_true", help="print JSON")
-    command("verify", "check every byte of the steps, and their chains", "all")
-    export = command("export", "write a table's ids and rows to a file", "the latest")
-    export.add_argument("table", help="the table's name")
-    export.add_argument(
-        "output", help="NAME.npz, or NAME.tsv for TensorBoard's projector (and NAME.metadata.tsv)"
-    )
+    of_tables.add_commands(commands)
     purpose = "write a checkpoint from another library's"
     importing.add_arguments(
         commands.add_parser("import", help=purpose, description=f"import: {purpose}.")

@@ -3,6 +3,9 @@
 A manifest is gone from the disk before its data goes, and a delta before its base. So wherever
 this is killed, each step that is still complete still loads. A failure costs only space, and is
 only logged.
+
+Nothing goes while `mxrec erase` is at work. At a URL that may begin at any time, so its mark is
+looked for again after a decision has been made, and before it is acted on.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ import logging
 import os
 from typing import Callable, NamedTuple
 
-from mxrec.format import manifest
+from mxrec.format import erasure, manifest
 from mxrec.format.folder import Folder
 from mxrec.format.listing import Listing, Step
 from mxrec.format.manifest import Save
@@ -41,7 +44,7 @@ def collect(listing: Listing, policy: Policy | None) -> None:
     """Without a policy, it removes only leftovers. The caller must hold the folder's lock."""
     folder = listing.folder
     with or_warn(f"remove old steps and leftovers from {folder.path}"):
-        if not _has_garbage(listing, policy):
+        if not _has_garbage(listing, policy) or erasure.is_under_way(folder):
             return
         # At a URL, another job's save may be under way. Without its pending file it cannot commit.
         steps = _own_steps(listing)
@@ -55,7 +58,8 @@ def collect(listing: Listing, policy: Policy | None) -> None:
                     _visit_old(listing, policy, lambda step, name: _withdraw(listing, step, name))
             for step in _own_steps(listing):
                 with or_warn(f"remove leftovers from {step.path}"):
-                    _sweep(folder, step)
+                    if not (step.leftovers() and erasure.is_under_way(folder)):
+                        sweep(folder, step)
             # A store's listing does not show a folder that has no file.
             for number in set(folder.begun_steps()) - listing.steps.keys():
                 if not folder.fs.is_local:
@@ -68,7 +72,7 @@ def release(folder: Folder, save: Save) -> None:
     """Ends a save's claim and removes its files unless they were published, in few requests."""
     with or_warn(f"remove leftovers from {folder.step_folder(save.step)}"):
         folder.fs.remove(folder.pending_path(save))
-        _sweep(folder, Step(folder, save.step, Subfolder(None)))
+        sweep(folder, Step(folder, save.step, Subfolder(None)))
 
 
 def _has_garbage(listing: Listing, policy: Policy | None) -> bool:
@@ -147,6 +151,8 @@ def _withdraw(listing: Listing, step: Step, name: str) -> bool:
     except ValueError as error:
         _LOG.warning("max_to_keep leaves %s alone: %s", listing.folder.describe(step.number), error)
         return False
+    if erasure.is_under_way(listing.folder):
+        return False
     with fs.unread(path) as is_unread:
         if is_unread:
             fs.remove(path)
@@ -155,7 +161,8 @@ def _withdraw(listing: Listing, step: Step, name: str) -> bool:
     return is_unread
 
 
-def _sweep(folder: Folder, step: Step) -> None:
+def sweep(folder: Folder, step: Step) -> None:
+    """Removes a step's leftovers, and its folder if that leaves nothing."""
     leftovers = step.leftovers()
     if leftovers:
         folder.fs.sync(step.path)

@@ -8,6 +8,7 @@ to sort.
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Iterator, Sequence
 
 import numpy as np
@@ -51,6 +52,13 @@ class Kept:
                 keeps = (part < last) | ((part == last) & keeps)
             if keeps.any():
                 yield {name: chunk[name][keeps] for name in columns if name in chunk}
+
+    def among(self, some: Any) -> Kept:
+        """Those that are kept of a part of the rows, such as one shard's."""
+        kept = copy.copy(self)
+        kept._rows = some
+        kept.count = sum(len(chunk["ids"]) for chunk in kept.chunks(["ids"]))
+        return kept
 
     def _keys(self, chunk: Chunk) -> list[np.ndarray]:
         """The three parts of each row's key, as uint64."""

@@ -15,7 +15,7 @@ from typing import Any, Iterator, NamedTuple, Sequence
 import numpy as np
 
 from mxrec.config import checks
-from mxrec.config.table_spec import check_name
+from mxrec.config.table_spec import TableSpec, check_name
 from mxrec.format import files
 from mxrec.format.arrays import ShardArrays
 from mxrec.format.header import FORMAT, GROUPS, Header, check_format, mapping, word
@@ -78,10 +78,15 @@ class StoredShard(ShardArrays):
 
 @dataclasses.dataclass(frozen=True)
 class StoredTable:
-    """A table in one save: whole, or the changes since `base`."""
+    """A table in one save: whole, or the changes since `base`.
+
+    `options` has some arguments of the table that was saved, such as `capacity`, if the save has
+    recorded them. They are only for people to read: a load goes by the live table's.
+    """
 
     base: Save | None
     shards: list[StoredShard]
+    options: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def files(self) -> list[files.ArrayFile]:
         return [file for shard in self.shards for file in shard.arrays.values()]
@@ -92,7 +97,7 @@ class StoredTable:
             shard_entry(shard.header, {array: f.checksum for array, f in shard.arrays.items()})
             for shard in self.shards
         ]
-        return table_entry(name, self.base, shards)
+        return table_entry(name, self.base, shards, self.options)
 
     @property
     def dim(self) -> int:
@@ -119,13 +124,32 @@ class Manifest:
         """The saves that its deltas rest on."""
         return {table.base for table in self.tables.values() if table.base is not None}
 
+    def attachment_entries(self) -> list[dict[str, Any]]:
+        return [attachment_entry(n, f.nbytes, f.checksum) for n, f in self.attachments.items()]
+
+    def encode(self) -> bytes:
+        tables = [table.entry(name) for name, table in self.tables.items()]
+        return encode(self.save, tables, self.attachment_entries())
+
 
 def shard_entry(header: Header, checksums: dict[str, str]) -> dict[str, Any]:
     return {**header.to_json(), "checksums": checksums}
 
 
-def table_entry(name: str, base: Save | None, shards: list[dict[str, Any]]) -> dict[str, Any]:
-    return {"name": name, "base": None if base is None else base._asdict(), "shards": shards}
+def table_entry(
+    name: str,
+    base: Save | None,
+    shards: list[dict[str, Any]],
+    options: dict[str, int] | None = None,
+) -> dict[str, Any]:
+    entry = {"name": name, "base": None if base is None else base._asdict(), "shards": shards}
+    return {**entry, "options": options} if options else entry
+
+
+def recorded_options(spec: TableSpec) -> dict[str, int]:
+    """What a save records of a table's arguments, for `mxrec inspect`."""
+    names = ("capacity", "min_used_times", "max_cold_secs")
+    return {name: getattr(spec, name) for name in names if getattr(spec, name)}
 
 
 def attachment_entry(name: str, size: int, checksum: str) -> dict[str, Any]:
@@ -220,7 +244,11 @@ def _parse(folder: str, stored: dict[str, Any]) -> Manifest:
         ]
         if len({shard.header.dim for shard in shards}) > 1:
             raise ValueError(f'the shards of "{name}" differ in dimension')
-        tables[name] = StoredTable(base, shards)
+        options = {
+            word("an option's name", key, "[a-z_]{1,64}"): checks.integer(key, value, 1, 2**64 - 1)
+            for key, value in mapping("options", entry.get("options", {})).items()
+        }
+        tables[name] = StoredTable(base, shards, options)
     return Manifest(save, tables, attachments)
 
 

@@ -197,6 +197,26 @@ def require_free(target: str) -> None:
         raise _taken(target)
 
 
+def is_hidden(name: str) -> bool:
+    """Whether it is the name of a folder in which an export is being made, or was when killed."""
+    return name.startswith(_HIDDEN) and not name.endswith(".lock")
+
+
+def remove_hidden(hidden: str, timeout_secs: float) -> bool:
+    """Removes such a folder, with what it has copied of its export.
+
+    On a disk it first waits for that export, and gives False if it has not ended in time. At a URL
+    the caller must know that it has.
+    """
+    fs = paths.file_system(hidden)
+    with fs.locked(f"{hidden}.lock", timeout_secs) as has_ended:
+        if has_ended and fs.is_local:
+            fs.remove_tree(hidden)
+        elif has_ended:
+            _UrlStage(hidden)._clear(hidden)
+    return has_ended
+
+
 @contextlib.contextmanager
 def scratch_beside(path: str) -> Iterator[str]:
     """A hidden folder beside a local path. If the process is killed, the next one removes it."""

@@ -28,9 +28,9 @@ def watching(before):
     ordinals = itertools.count()
 
     def wrap(name, real):
-        def call(*arguments):
+        def call(*arguments, **keywords):
             before(next(ordinals), name, arguments)
-            return real(*arguments)
+            return real(*arguments, **keywords)
 
         return call
 

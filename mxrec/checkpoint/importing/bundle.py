@@ -72,8 +72,9 @@ class Bundle:
             if name.startswith((f"{start}.index", f"{start}.data-")):
                 ending = name[len(start) :]
                 os.symlink(os.path.abspath(prefix + ending), f"{links}/checkpoint{ending}")
+        self._linked = f"{links}/checkpoint"
         with _tensorflow(f"{prefix}.index") as tf:
-            self._reader = tf.compat.v1.train.NewCheckpointReader(f"{links}/checkpoint")
+            self._reader = tf.compat.v1.train.NewCheckpointReader(self._linked)
             shapes = self._reader.get_variable_to_shape_map()
             self._dtypes = self._reader.get_variable_to_dtype_map()
         self.shapes = {name: tuple(shapes[name]) for name in sorted(shapes)}
@@ -92,6 +93,28 @@ class Bundle:
             return array.astype(np.float32) if self._dtypes[name].name == "bfloat16" else array
 
         return Array(where, self.shapes[name], load)
+
+    def op(self, name: str) -> Any:
+        """A tensor of the default graph that reads it, whatever its type."""
+        with _tensorflow(self.prefix) as tf:
+            return tf.raw_ops.RestoreV2(
+                prefix=self._linked,
+                tensor_names=[name],
+                shape_and_slices=[""],
+                dtypes=[self._dtypes[name]],
+            )[0]
+
+    def variable_names(self) -> dict[str, str]:
+        """The name of each tensor's variable. An object's checkpoint has other keys than those."""
+        names = {name: name for name in self.shapes}
+        if _OBJECT_GRAPH in self.shapes:
+            with _tensorflow(f"the objects of {self.prefix}"):
+                from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+
+                graph = TrackableObjectGraph.FromString(self._reader.get_tensor(_OBJECT_GRAPH))
+            values = (value for node in graph.nodes for value in node.attributes)
+            names.update((value.checkpoint_key, value.full_name) for value in values)
+        return names
 
     def partitions(self, name: str) -> int:
         """How many slices a variable was saved in. No other call of TensorFlow's tells that."""
@@ -131,12 +154,7 @@ class Bundle:
     def optimizers(self) -> set[str]:
         """The names that its variables give to optimizers with slots like Adam's."""
         names = [name for name in self.shapes if not self.shapes[name]]
-        if _OBJECT_GRAPH in self.shapes:
-            with _tensorflow(f"the objects of {self.prefix}"):
-                from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
-
-                graph = TrackableObjectGraph.FromString(self._reader.get_tensor(_OBJECT_GRAPH))
-            names += [value.full_name for node in graph.nodes for value in node.attributes]
+        names += [name for key, name in self.variable_names().items() if name != key]
         owners = map(_OF_AN_OPTIMIZER.fullmatch, names)
         scopes = [scope for owner in owners if owner for scope in owner[1].split("/")[:2]]
         # Of `tf.train`'s optimizers, only Adam keeps a power of its second beta.

@@ -16,13 +16,13 @@ from mxrec.checkpoint.importing.source import Source, number_in
 from mxrec.checkpoint.importing.table import Table
 from mxrec.config import checks
 from mxrec.config.table_spec import check_name
-from mxrec.format import files, manifest, prefixes, writing
+from mxrec.format import manifest, prefixes, writing
 from mxrec.format.folder import Folder
 from mxrec.format.manifest import Save
+from mxrec.format.offline import shard_files
 from mxrec.io import paths, progress, trees
 
 _READERS = {"tfra": tfra.read, "deeprec": deeprec.read, "variable": variable.read}
-_LOCK_SECS = 300
 
 
 def run(options: argparse.Namespace) -> tuple[int, list[Table]]:
@@ -105,40 +105,19 @@ def _updates(source: Source, options: argparse.Namespace) -> int:
 
 
 def _write(folder: Folder, save: Save, tables: Sequence[Table]) -> None:
-    made, above = [], folder.path  # A failed import leaves not even a folder.
-    while folder.fs.is_local and above and not folder.fs.exists(above):
-        made.append(above)
-        above = os.path.dirname(above.rstrip("/"))
     plan = writing.Plan(save, {table.name for table in tables})
-    try:
-        with writing.saving(folder, plan, _LOCK_SECS):
-            if folder.is_complete(save.step):
-                raise ValueError(
-                    f"there is a {folder.describe(save.step)} already; "
-                    "pass another folder or --step"
-                )
-            entries = [_write_table(folder, save, *numbered) for numbered in enumerate(tables)]
-            writing.publish(folder, plan, entries)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            for path in made:
-                os.rmdir(path)
-        raise
+    with shard_files.saving(folder, plan):
+        if folder.is_complete(save.step):
+            raise ValueError(
+                f"there is a {folder.describe(save.step)} already; pass another folder or --step"
+            )
+        entries = [_write_table(folder, save, *numbered) for numbered in enumerate(tables)]
+        writing.publish(folder, plan, entries)
 
 
 def _write_table(folder: Folder, save: Save, number: int, table: Table) -> dict[str, Any]:
-    layouts, writers = table.header.arrays(), {}
-    with contextlib.ExitStack() as stack:
-        for name, layout in layouts.items():
-            path = os.path.join(folder.step_folder(save.step), save.array_name(number, 0, name))
-            writers[name] = stack.enter_context(contextlib.closing(files.ArrayWriter(path, layout)))
-        total = sum(layout.nbytes for layout in layouts.values())
-        advance = stack.enter_context(progress.bar(f"importing {table.name}", total))
-        for chunk in table.chunks():
-            for name, array in chunk.items():
-                writers[name].append(array)
-                advance(array.nbytes)
-    for writer in writers.values():
-        folder.fs.sync(writer.path)
-    checksums = {name: writer.checksum() for name, writer in writers.items()}
+    layouts = table.header.arrays()
+    total = sum(layout.nbytes for layout in layouts.values())
+    with progress.bar(f"importing {table.name}", total) as advance:
+        checksums = shard_files.write(folder, save, number, 0, layouts, table.chunks(), advance)
     return manifest.table_entry(table.name, None, [manifest.shard_entry(table.header, checksums)])

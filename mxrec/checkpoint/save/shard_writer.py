@@ -13,7 +13,7 @@ from typing import Any, Callable
 from mxrec.checkpoint.coordination import collective
 from mxrec.embedding.table.shards import shard_numbers, shard_of
 from mxrec.embedding.table.table import InnerTable
-from mxrec.format import files, listing, manifest
+from mxrec.format import erasure, files, listing, manifest
 from mxrec.format.arrays import chunks_of
 from mxrec.format.contents import Chunk, Contents, Snapshot
 from mxrec.format.folder import Folder
@@ -57,6 +57,8 @@ class Writer:
 
         def fix(base: str) -> dict[str, Any]:
             self._snapshot = None
+            if base and erasure.is_replacing(self._folder):  # It would be gone before the write.
+                base = ""
             with self._contents.snapshot(base) as snapshot:
                 arrays = Header.of(snapshot, self._table.spec.dimension).arrays()
                 fits = reserve(sum(layout.nbytes for layout in arrays.values()))
@@ -75,7 +77,8 @@ class Writer:
         else:
             shards = self._on_all_ranks("writing", self._write_fixed)
         base = Save.named(shards[0]["base"]) if shards[0]["base"] else None
-        return manifest.table_entry(self._table.spec.name, base, [s["entry"] for s in shards])
+        spec, entries = self._table.spec, [shard["entry"] for shard in shards]
+        return manifest.table_entry(spec.name, base, entries, manifest.recorded_options(spec))
 
     def commit(self) -> None:
         for snapshot in self._written:

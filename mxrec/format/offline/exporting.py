@@ -18,7 +18,7 @@ from mxrec.io import paths, progress
 
 
 @contextlib.contextmanager
-def _replacing(path: str) -> Iterator[BinaryIO]:
+def replacing(path: str) -> Iterator[BinaryIO]:
     """A file that gets its name only if it is finished."""
     fs, folder = paths.file_system(path), os.path.dirname(path)
     if fs.is_local and not os.path.isdir(folder or "."):
@@ -45,7 +45,7 @@ def write_npz(rows: Merged, dim: int, path: str) -> list[str]:
     }
     total = sum(layout.nbytes for _, layout in members.values())
     with contextlib.ExitStack() as stack:
-        archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(_replacing(path)), "w"))
+        archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(replacing(path)), "w"))
         advance = stack.enter_context(progress.bar("exporting", total))
         for name, (column, layout) in members.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -60,7 +60,7 @@ def write_tsv(rows: Merged, dim: int, path: str) -> list[str]:
     """The vectors, and beside them their ids, for the projector. Gives the paths written."""
     ids_path = f"{os.path.splitext(path)[0]}.metadata.tsv"
     with contextlib.ExitStack() as stack:
-        ids, vectors = (stack.enter_context(_replacing(name)) for name in (ids_path, path))
+        ids, vectors = (stack.enter_context(replacing(name)) for name in (ids_path, path))
         advance = stack.enter_context(progress.bar("exporting", rows.count, unit=" rows"))
         for chunk in rows.chunks(["ids", "values"]):
             np.savetxt(ids, chunk["ids"], "%d")

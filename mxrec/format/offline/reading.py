@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from typing import Any, Sequence
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from mxrec.config import checks
 from mxrec.config.table_spec import check_name
+from mxrec.format.contents import Chunk
 from mxrec.format.files import ArrayFile
-from mxrec.format.manifest import Save
+from mxrec.format.header import GROUPS, Header, Layout
+from mxrec.format.manifest import Save, StoredTable
 from mxrec.format.merging import Merged
 from mxrec.format.opening import Opened, Place
 from mxrec.io import overlap, progress, signals
@@ -94,9 +97,13 @@ class Verifier:
 
 
 def read_table(
-    save_path: str | os.PathLike[str], name: str, global_step: int | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """A stored table as `(keys [n], values [n, dim])`, in any order.
+    save_path: str | os.PathLike[str],
+    name: str,
+    global_step: int | None = None,
+    *,
+    columns: Sequence[str] = ("ids", "values"),
+) -> tuple[np.ndarray, ...]:
+    """A stored table as `(keys [n], values [n, dim])`, or other columns, in any order of rows.
 
     It needs neither TensorFlow nor `mxrec.init`.
 
@@ -104,12 +111,15 @@ def read_table(
       save_path: the checkpoint folder, or a prefix that `mxrec.Saver` gave, as a path or a URL.
       name: the table's name.
       global_step: by default, the step that was saved last.
+      columns: some of `"ids"` (int64), `"values"` (float32 `[n, dim]`), `"state"` (the optimizer's,
+        float32 `[n, width]`), `"counts"` (uint32), and `"times"` and `"ticks"` (int64, the time and
+        the ordinal of the last training lookup). Only their files are read, and that of the ids.
 
     Returns:
-      The int64 ids and their float32 rows, as NumPy arrays.
+      A NumPy array for each column, in that order. All have the rows in the same order.
 
     Raises:
-      ValueError: the step or the table is missing, or a file is damaged.
+      ValueError: a column is unknown, the step or the table is missing, or a file is damaged.
       OSError: the disk or the server failed.
 
     >>> with tf.Graph().as_default(), tf.Session() as sess:
@@ -118,20 +128,55 @@ def read_table(
     ...     mxrec.EmbeddingTableSaver([table]).save(sess, "ckpt", 1)
     >>> [array.tolist() for array in mxrec.read_table("ckpt", "item")]
     [[7], [[0.5, 1.5]]]
+    >>> [array.tolist() for array in mxrec.read_table("ckpt", "item", columns=("ids", "counts"))]
+    [[7], [0]]
     """
-    return Place(save_path).read(global_step, lambda opened: arrays_of(opened, name))
+    if not isinstance(columns, (list, tuple)) or not columns:
+        raise checks.refuse("columns", 'a tuple of names, such as ("ids", "counts")', columns)
+    for column in columns:
+        checks.choice("each of columns", column, GROUPS["rows"])
+
+    def read(opened: Opened) -> tuple[np.ndarray, ...]:
+        rows, _ = stored_rows(opened, name)
+        header = leading_header(opened.manifest.tables[name])
+        # As float32, however the rows are stored.
+        whole = dataclasses.replace(header, lengths={"rows": rows.count}, exact_state=None)
+        layouts = {column: whole.layout("rows", column) for column in columns}
+        arrays = _gathered(row_chunks(rows, header, columns), layouts)
+        return tuple(arrays[column] for column in columns)
+
+    return Place(save_path).read(global_step, read)
 
 
-def arrays_of(opened: Opened, name: str) -> tuple[np.ndarray, np.ndarray]:
-    return as_arrays(*stored_rows(opened, name))
+def leading_header(table: StoredTable) -> Header:
+    """That of the shard which has had the most updates. Its optimizer is the table's."""
+    return max((s.header for s in table.shards), key=lambda h: h.progress.counters.get("step", 0))
+
+
+def row_chunks(rows: Any, header: Header, columns: Sequence[str]) -> Iterator[Chunk]:
+    """Some columns of `Merged` rows, and their ids. A row that lacks state gets a new row's."""
+    first_state = np.array([header.progress.first_state], np.float32)
+    for chunk in rows.chunks(list(dict.fromkeys(["ids", *columns])), header.state_kind):
+        if "state" in columns and "state" not in chunk:
+            chunk = {**chunk, "state": first_state.repeat(len(chunk["ids"]), axis=0)}
+        yield chunk
+
+
+def _gathered(chunks: Iterable[Chunk], layouts: Mapping[str, Layout]) -> Chunk:
+    arrays, start = {name: np.empty(shape, dtype) for name, (dtype, shape) in layouts.items()}, 0
+    for chunk in chunks:
+        end = start + len(chunk["ids"])
+        for name, array in arrays.items():
+            array[start:end] = chunk[name]
+        start = end
+    return arrays
 
 
 def as_arrays(rows: Merged, dim: int) -> tuple[np.ndarray, np.ndarray]:
     """The ids and the values of all these rows."""
-    keys, values = np.empty(rows.count, np.int64), np.empty((rows.count, dim), np.float32)
-    start = 0
-    for chunk in rows.chunks(["ids", "values"]):
-        end = start + len(chunk["ids"])
-        keys[start:end], values[start:end] = chunk["ids"], chunk["values"]
-        start = end
-    return keys, values
+    layouts = {
+        "ids": Layout(np.dtype(np.int64), (rows.count,)),
+        "values": Layout(np.dtype(np.float32), (rows.count, dim)),
+    }
+    arrays = _gathered(rows.chunks(list(layouts)), layouts)
+    return arrays["ids"], arrays["values"]

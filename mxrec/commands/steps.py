@@ -1,4 +1,4 @@
-"""The commands `mxrec inspect`, `verify` and `export`. Each gives its exit status."""
+"""The list of a folder's steps, `mxrec verify` and `mxrec export`. Each gives its exit status."""
 
 from __future__ import annotations
 
@@ -7,23 +7,22 @@ import json
 import os
 from typing import Any, Callable
 
-import tqdm
-
+from mxrec.commands import terminal
 from mxrec.config import checks
+from mxrec.format import erasure
 from mxrec.format.offline import exporting, reading
 from mxrec.format.opening import Opened, Place
 from mxrec.io import paths
 
 
-def _each_step(
-    arguments: argparse.Namespace, examine: Callable[[Opened], dict[str, Any]]
+def each_step(
+    place: Place, only: int | None, examine: Callable[[Opened], dict[str, Any]]
 ) -> list[dict[str, Any]]:
     """What `examine` says of each chosen step, or its `error`. They are read newest first."""
-    place = Place(arguments.folder, "the folder")
     described: dict[int, dict[str, Any]] = {}
     while not described:  # A job that is saving may have removed them all for newer ones.
-        chosen, _ = place.choose(arguments.step)
-        for step in sorted(place.steps() if arguments.step is None else [chosen], reverse=True):
+        chosen, _ = place.choose(only)
+        for step in sorted(place.steps() if only is None else [chosen], reverse=True):
             try:
                 described[step] = place.read(step, examine)
             except (ValueError, OSError) as error:
@@ -34,17 +33,16 @@ def _each_step(
     return [described[step] for step in sorted(described)]
 
 
-def inspect(arguments: argparse.Namespace) -> int:
-    described = _each_step(arguments, reading.describe_step)
+def list_steps(arguments: argparse.Namespace) -> int:
+    place = Place(arguments.folder, "the folder")
+    described = each_step(place, arguments.step, reading.describe_step)
     if arguments.json:
         print(json.dumps({"steps": described}, indent=2))
     else:
         _print_steps(described)
+    if place.folder.fs.exists(os.path.join(place.folder.path, erasure.MARK)):
+        terminal.note("an erase has not ended here; if it was killed, run it again")
     return int(any(step["error"] for step in described))
-
-
-def _size(nbytes: int) -> str:
-    return tqdm.tqdm.format_sizeof(nbytes, "B") if nbytes else "0B"
 
 
 def _print_steps(steps: list[dict[str, Any]]) -> None:
@@ -55,21 +53,19 @@ def _print_steps(steps: list[dict[str, Any]]) -> None:
             table["name"],
             f"{table['rows']:,}",
             str(table["dim"]),
-            checks.printable(table["optimizer"] or "-"),
+            table["optimizer"] or "-",
             str(table["shards"]),
-            _size(table["bytes"]),
+            terminal.size(table["bytes"]),
             ("whole" if table["base_step"] is None else f"delta on {table['base_step']}")
             + (", abandoned" if "abandoned" in step else ""),
         )
         for step in steps
         for table in step["tables"]
     ]
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    for line in lines:
-        print("  ".join(map("{:{}{}}".format, line, "><>><>><", widths)).rstrip())
+    terminal.print_table(lines, "><>><>><")
     for step in steps:
         if "attachments" in step:
-            attached = (f"{n} ({_size(size)})" for n, size in step["attachments"].items())
+            attached = (f"{n} ({terminal.size(size)})" for n, size in step["attachments"].items())
             print(f"step {step['step']} also has {', '.join(attached)}")
         if step["error"]:
             print(checks.printable(f"step {step['step']}: {step['error']}"))
@@ -82,7 +78,7 @@ def verify(arguments: argparse.Namespace) -> int:
         verifier.verify(opened)
         return {"step": opened.step, "error": None}
 
-    steps = _each_step(arguments, examine)
+    steps = each_step(Place(arguments.folder, "the folder"), arguments.step, examine)
     for step in steps:
         print(checks.printable(f"step {step['step']}: {step['error'] or 'ok'}"))
     return int(any(step["error"] for step in steps))

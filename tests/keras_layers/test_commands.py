@@ -1,0 +1,52 @@
+"""The commands on a folder of Keras's callback, and on a Keras export."""
+
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import mxrec
+from tests.commands import stored
+from tests.commands.conftest import erase, no_waits, run  # noqa: F401
+
+NAMES = ["ann", "bob", "żuk", "dan", "dan", "bob", "dan"]
+
+
+def build(size=10):
+    from mxrec.compat.keras.versions import keras
+
+    names = keras.Input((), dtype="string", name="names")
+    rows = mxrec.keras.layers.Embedding(4, size, name="item")(names)
+    model = keras.Model(names, keras.layers.Dense(1, name="score")(rows))
+    model.compile("adam", "mse")
+    return model
+
+
+@pytest.mark.parametrize("updatable", [False, True])
+def test_strings_are_found_erased_and_shrunk_away(start, tmp_path, run, erase, updatable):  # noqa: F811
+    start(backend="native")
+    folder, model, names = tmp_path / "ckpt", build(), tf.constant(NAMES)
+    callback = mxrec.keras.callbacks.Checkpoint(folder, full_every=2)
+    model.fit(names, np.arange(7.0), epochs=2, callbacks=[callback], verbose=0)
+    mxrec.keras.export_saved_model(model, folder / "export", updatable=updatable)
+    scores, (key,) = model(names).numpy(), mxrec.string_ids(["żuk"]).numpy().tolist()
+    unknown = model(tf.constant(["nobody"])).numpy()[0]
+
+    (told,) = json.loads(run("inspect", folder, "--id", "żuk", "--strings", "--json"))["ids"]
+    assert told["id"] == str(key) and [step["count"] for step in told["steps"]] == [1, 2]
+    marks = stored.traces(stored.everything(folder), [key])
+    assert "erased 1 id from the export" in erase(folder, ["żuk"], "--strings")
+    assert stored.holding(folder, marks) == []
+    scores[2] = unknown
+    exported = tf.saved_model.load(str(folder / "export"))
+    np.testing.assert_allclose(exported.serve(names), scores, atol=1e-6)
+
+    run("convert", folder, tmp_path / "small", "--keep-top", 2)
+    for source, size in ((folder, 10), (tmp_path / "small", 2)):
+        mxrec.shutdown()
+        mxrec.init()
+        model = build(size)
+        assert mxrec.keras.callbacks.Checkpoint(source).restore(model) == 2
+        np.testing.assert_allclose(model(names), scores, atol=1e-6)
+        scores[0] = unknown
