@@ -94,14 +94,14 @@ class FrozenTable:
         """Each row once, as of one moment."""
         stored = {part: variable.read_value() for part, variable in self.variables.items()}
 
-        def values(start: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:
-            columns = self.layout.columns
-            return self._rows(
-                [scan.rows_between(stored[c.name], c.width, start, stop) for c in columns]
-            )
+        def scores(queries: tf.Tensor, *ends: tf.Tensor) -> tf.Tensor:
+            columns = [
+                scan.rows_between(stored[c.name], c.width, *ends) for c in self.layout.columns
+            ]
+            return self._scores(queries, columns)
 
         first, size = tf.constant(0, tf.int64), stored["directory"][2]
-        return [scan.Rows(first, size, values, lambda at: tf.gather(stored["ids"], at))]
+        return [scan.Rows(first, size, scores, lambda at: tf.gather(stored["ids"], at))]
 
     def read(self, read: Read | Search) -> Any:
         """The result of a search, or of a read that is not training."""
@@ -118,6 +118,9 @@ class FrozenTable:
             return rows
         bags = tf.ragged.row_splits_to_segment_ids(read.splits)
         return tf.unsorted_segment_sum(rows, bags, tf.size(read.splits) - 1)
+
+    def _scores(self, queries: tf.Tensor, columns: list[tf.Tensor]) -> tf.Tensor:
+        return tf.matmul(queries, self._rows(columns), transpose_b=True)
 
     def _rows(self, columns: list[tf.Tensor], is_default: tf.Tensor | None = None) -> tf.Tensor:
         rows = self._decode(columns, is_default)

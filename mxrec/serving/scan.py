@@ -33,7 +33,7 @@ class Rows(NamedTuple):
 
     begin: tf.Tensor
     end: tf.Tensor
-    values: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # Of a range of places, as `[n, dim]`.
+    scores: Callable[..., tf.Tensor]  # From the queries and a range of places, as `[queries, n]`.
     ids: Callable[[tf.Tensor], tf.Tensor]  # At some places.
     is_served: Callable[[tf.Tensor], tf.Tensor] | None = None  # The same. By default all are.
 
@@ -127,7 +127,7 @@ class _Scan:
     def _candidates(self, start: tf.Tensor, stop: tf.Tensor, bar: Best) -> list[tf.Tensor]:
         """The query, score and id of each of a block's candidates, in order of their queries."""
         rows = self._rows
-        scores = tf.matmul(self._queries, rows.values(start, stop), transpose_b=True)
+        scores = rows.scores(self._queries, start, stop)
         scores = tf.pad(scores, [[0, 0], [0, (start - stop) % _GROUP]], constant_values=-np.inf)
         scores = tf.reshape(scores, tf.stack([self._count, -1, _GROUP]))
 

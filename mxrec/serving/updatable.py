@@ -105,8 +105,10 @@ class UpdatableTable(FrozenTable):
         base, size, first, slots = self._find_in_base(ids, changes)
         is_hidden = tf.scatter_nd(slots[:, None], tf.ones_like(slots, tf.int32), [size + 1])
 
-        def values(lines: tf.Tensor) -> Callable[..., tf.Tensor]:
-            return lambda *ends: self._rows(self._columns(scan.rows_between(lines, words, *ends)))
+        def scores(lines: tf.Tensor) -> Callable[..., tf.Tensor]:
+            return lambda queries, *ends: self._score_lines(
+                queries, scan.rows_between(lines, words, *ends)
+            )
 
         def first_words(lines: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
             return tf.gather(tf.reshape(lines, [-1]), at * words)
@@ -114,18 +116,38 @@ class UpdatableTable(FrozenTable):
         of_base = scan.Rows(
             first,
             first + size,
-            values(base),
+            scores(base),
             lambda at: first_words(base, at),
             lambda at: tf.equal(tf.gather(is_hidden, at - first), 0),
         )
         of_overlay = scan.Rows(
             tf.zeros_like(first),
             tf.size(ids, out_type=tf.int64),
-            values(changes),
+            scores(changes),
             lambda at: tf.gather(ids, at),
             lambda at: tf.equal(first_words(changes, at), protocol.HAS_ROW),
         )
         return [of_base, of_overlay]
+
+    def _score_lines(self, queries: tf.Tensor, lines: tf.Tensor) -> tf.Tensor:
+        """For one query, cutting the rows out of their lines would cost more than scoring them."""
+
+        def cut_out(some: tf.Tensor = lines) -> tf.Tensor:
+            return self._scores(queries, self._columns(some))
+
+        def in_place() -> tf.Tensor:
+            # An id counts as two more floats, times zero. That fails if they are not finite.
+            width = 2 * self.layout.line_words
+            padded = tf.pad(queries, [[0, 0], [2, width - 2 - self.layout.dim]])
+            floats = tf.reshape(tf.bitcast(lines, tf.float32), [-1, width])
+            scores = tf.matmul(padded, floats, transpose_b=True)[0]
+            spoiled = tf.where_v2(tf.is_nan(scores))
+            again = cut_out(tf.gather_nd(lines, spoiled))[0]
+            return tf.tensor_scatter_nd_update(scores, spoiled, again)[None]
+
+        if self.layout.quantize is not None or self._max_norm is not None:
+            return cut_out()
+        return tf.cond(tf.equal(tf.shape(queries)[0], 1), in_place, cut_out)
 
     def _columns(self, lines: tf.Tensor) -> list[tf.Tensor]:
         columns = []
