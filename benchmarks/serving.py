@@ -219,7 +219,9 @@ def live_start(scratch: Path, toy: bool) -> list[Figure]:
         tables = {n: mxrec.get_embedding_table(n, 4, 100, weights=[[1.0] * 4]) for n in names}
         ids = tf.placeholder(tf.int64, [None])
         rows = mxrec.embedding_lookup_many(tables, dict.fromkeys(tables, ids), training=False)
-        score = tf.matmul(tf.concat(list(rows.values()), 1), tf.Variable(tf.ones([4 * len(rows), 1])))
+        score = tf.matmul(
+            tf.concat(list(rows.values()), 1), tf.Variable(tf.ones([4 * len(rows), 1]))
+        )
         sess.run([mxrec.get_init_hashtable_op(), tf.global_variables_initializer()])
         mxrec.export_saved_model(sess, export, {"ids": ids}, {"score": score}, updatable=True)
         mxrec.Saver().save(sess, scratch / "run/model", 1, write_meta_graph=False)

@@ -18,7 +18,11 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```$", PAGES[page], re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
+# test_operating.py runs the guide whose examples take turns with shell commands.
+WITH_EXAMPLES = [page for page in PAGES if examples(page) and page.name != "operating.md"]
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     """A page's examples run in order and share their names. One that calls `init` starts afresh."""
     monkeypatch.chdir(tmp_path)

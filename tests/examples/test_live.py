@@ -42,7 +42,9 @@ def test_triton_serves_a_live_model(replayed, start):
     folder, asked = replayed[0], {"users": [15, 624, -3], "films": [1, 356, 1]}
 
     def expected():
-        mean, weights = (tf.train.load_variable(str(folder / "run"), n) for n in ("mean", "weights"))
+        mean, weights = (
+            tf.train.load_variable(str(folder / "run"), n) for n in ("mean", "weights")
+        )
         stored = (dict(zip(*mxrec.read_table(folder / "run", name))) for name in asked)
         user, film = (
             np.array([rows.get(key, np.zeros(16)) for key in ids])
