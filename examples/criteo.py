@@ -17,14 +17,10 @@ import criteo_data
 import criteo_model
 import numpy as np
 import tensorflow.compat.v1 as tf
+import toml
 from tqdm import tqdm
 
 import mxrec
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 CONFIG = Path(__file__).resolve().parent.parent / "configs" / "criteo.toml"
 SYNTHETIC_EXAMPLES = 100_000
@@ -172,8 +168,7 @@ def main() -> None:
             report(f"No file was given, so this uses {SYNTHETIC_EXAMPLES:,} synthetic examples.")
             options.files = [Path(scratch, "synthetic.tsv")]
             criteo_data.write_synthetic(options.files[0], SYNTHETIC_EXAMPLES)
-        config = tomllib.loads(options.config.read_text("utf-8"))
-        job = Job(options.files, config, options.steps)
+        job = Job(options.files, toml.load(options.config), options.steps)
         with tf.Session(config=mxrec.session_config()) as sess:
             sess.run([mxrec.get_init_hashtable_op(), tf.global_variables_initializer()])
             if options.checkpoint and mxrec.latest_step(options.checkpoint) is not None:

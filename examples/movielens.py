@@ -13,20 +13,16 @@ from pathlib import Path
 import movielens_data as data
 import numpy as np
 import tensorflow.compat.v1 as tf
+import toml
 from tqdm import trange
 
 import mxrec
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 DEFAULT_CONFIG = Path(__file__).resolve().parent.parent / "configs" / "movielens.toml"
 
 config = sys.argv[1] if len(sys.argv) > 1 else DEFAULT_CONFIG
 mxrec.init(config)
-settings = tomllib.loads(Path(config).read_text("utf-8"))["model"]
+settings = toml.load(config)["model"]
 rank, ranks = mxrec.get_rank_id(), mxrec.get_rank_size()
 report = print if rank == 0 else lambda *_: None
 train, test = data.split(data.load())

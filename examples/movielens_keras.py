@@ -13,22 +13,18 @@ import keras
 import movielens_data as data
 import numpy as np
 import tensorflow as tf
+import toml
 
 import mxrec
 from mxrec.keras import export_saved_model, get_tables
 from mxrec.keras.layers import Embedding, SquashedEmbedding
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 DEFAULT_CONFIG = Path(__file__).resolve().parent.parent / "configs" / "movielens.toml"
 EXPORTS = Path("build/movielens_keras")
 
 config = sys.argv[1] if len(sys.argv) > 1 else DEFAULT_CONFIG
 mxrec.init(config)
-settings = tomllib.loads(Path(config).read_text("utf-8"))["model"]
+settings = toml.load(config)["model"]
 rank, ranks = mxrec.get_rank_id(), mxrec.get_rank_size()
 report = print if rank == 0 else lambda *_: None
 train, test = data.split(data.load())

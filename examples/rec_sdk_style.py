@@ -8,18 +8,13 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 from pathlib import Path
 
 import numpy as np
 import tensorflow.compat.v1 as tf
+import toml
 
 import mxrec
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 DEFAULT_CONFIG = Path(__file__).resolve().parent.parent / "configs" / "ascend.toml"
 
@@ -93,7 +88,7 @@ def evaluate(sess: tf.Session, tower: Tower, steps: int, step: int) -> None:
 def main(mode: str, config: str) -> None:
     tf.disable_eager_execution()
     mxrec.init(config)
-    settings = tomllib.loads(Path(config).read_text("utf-8"))["model"]
+    settings = toml.load(config)["model"]
     folder, eval_steps = settings["checkpoint"], settings["eval_steps"]
     latest = mxrec.latest_step(folder)
     if mode == "train" and latest is not None:
