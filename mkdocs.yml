@@ -16,6 +16,7 @@ validation:
 hooks:
   - tools/site/pages.py
   - tools/site/reference.py
+  - tools/site/dialects.py
 nav:
   - Start:
       - Overview: index.md
@@ -23,6 +24,7 @@ nav:
   - Guides:
       - keras.md
       - estimator.md
+      - feature-columns.md
       - checkpoints.md
       - serving.md
       - sizing.md
@@ -34,6 +36,7 @@ nav:
   - Reference:
       - api.md
       - configuration.md
+      - commands.md
       - checkpoint-reference.md
       - checkpoint-format.md
       - CHANGELOG.md
@@ -57,8 +60,10 @@ theme:
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
+      toggle: { icon: material/weather-night, name: Switch to dark mode }
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
+      toggle: { icon: material/weather-sunny, name: Switch to light mode }
 extra_css:
   - site.css
 
@@ -72,8 +77,8 @@ markdown_extensions:
 
 plugins:
   - search:
-      # `top k` and `lookup` also find `mxrec.top_k` and `embedding_lookup`.
-      separator: '[\s\-_.,:=()\[\]"`/]+'
+      # `embedding_lookup` is one word, also in `mxrec.embedding_lookup(table, ids)`.
+      separator: '[\s\-.,:=()\[\]"`/]+'
   - mkdocstrings:
       handlers:
         python:
@@ -87,7 +92,10 @@ plugins:
               returns_named_value: false
               warn_missing_types: false
               warn_unknown_params: false
-            filters: ["!^_"]
+            filters:
+              - "!^_"
+              # Only Keras, or mxrec itself, calls these.
+              - "!^(build|compute_mask|from_config|get_config|check_table|numbers|rule)$"
             inherited_members: true
             members_order: source
             merge_init_into_class: true

@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[2]
 # Code comes first, so that what looks like a link in it is passed over.
 LINK = re.compile(r"(?ms)^ *```.*?^ *```$|`[^`\n]+`|\]\((?P<target>[^)#:\s]+)(?=[)#])")
 IMAGES = (".gif", ".jpg", ".png", ".svg")
+SEARCHED_LAST = "---\nsearch:\n  boost: 0.1\n---\n"
 UNSEARCHED = "---\nsearch:\n  exclude: true\n---\n"
 
 
@@ -48,7 +49,7 @@ def page_of(path: str, known: set[str]) -> str:
         return f"{UNSEARCHED}# {path}/\n\n{items}"
     text = file.read_text(encoding="utf-8")
     if file.suffix == ".md":
-        return text
+        return SEARCHED_LAST + text if path == "CHANGELOG.md" else text
     code = f"````{file.suffix[1:]}\n{text}````\n"
     return f"{UNSEARCHED}# {path}\n\n{code}"
 
