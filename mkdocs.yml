@@ -26,6 +26,7 @@ nav:
       - estimator.md
       - feature-columns.md
       - checkpoints.md
+      - operating.md
       - serving.md
       - sizing.md
       - monitoring.md
