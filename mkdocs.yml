@@ -28,6 +28,7 @@ nav:
       - checkpoints.md
       - operating.md
       - serving.md
+      - retrieval.md
       - sizing.md
       - monitoring.md
       - distributed.md

@@ -34,7 +34,7 @@ class Trainer(keras.Model):
         self.films, self.tower = films, tower
 
     def call(self, batch: dict[str, tf.Tensor]) -> tf.Tensor:
-        positives = self.films(batch["film"])  # Only this lookup counts towards admission.
+        positives = self.films(batch["film"])  # Only this lookup counts, and so sets the draws.
         queries = self.tower(batch["history"])
         ids, probabilities = self.films.params.sample(NEGATIVES)
         negatives = self.films(ids, count=False)
@@ -51,7 +51,7 @@ class Trainer(keras.Model):
 
 def build() -> tuple[keras.Model, keras.Model]:
     """The model to train and the model to serve, which share all their weights."""
-    films = Embedding(DIMENSION, 20_000, name="film", min_used_times=3, padding_id=PADDING)
+    films = Embedding(DIMENSION, 20_000, name="film", padding_id=PADDING)
     history = keras.Input((HISTORY,), dtype="int64", name="history")
     seen = keras.layers.Dropout(0.2)(films(history, count=False))
     # Three spans of the latest films, so that the model can tell how recent each one is.
@@ -110,8 +110,6 @@ def main(folder: str) -> None:
             parts = np.array_split(batch["history"], len(batch["history"]) // 1000 + 1)
             return np.concatenate([server.predict(history=part)["films"] for part in parts])
 
-        rows = int(trainer.films.params.size())
-        print(f"{rows:,} of {len(np.unique(train['film'])):,} films were rated often enough for a row.")
         print(f"Share of {len(test['film']):,} held-out ratings whose film is in the top {TOP}:")
         tops = {"most popular": most_popular(train, test["history"]), "this server": served(test)}
         for name, top in tops.items():

@@ -11,7 +11,7 @@ ROWS = small_numbers(0, 12, 3)
 
 
 def model_fn(features, labels, mode):
-    table = mxrec.get_embedding_table("item", 3, 64, weights=ROWS)
+    table = mxrec.get_embedding_table("item", 3, 64, 2.0, weights=ROWS)
     rows = mxrec.embedding_lookup(table, features["id"])
     if labels is None:
         scores, ids = mxrec.top_k(table, rows, 4, features["id"][:, None])
