@@ -51,6 +51,7 @@ class Case:
     backend: str = "native"
     threads: int = 0
     ranks: int = 1
+    servers: int = 0  # if not 0, the table is on that many parameter servers, on loopback
     delay: float = 0  # if not 0, two ranks are on two hosts, this many seconds apart each way
     profiled_cores: int = 0  # if not 0, every task is timed, for a bound on that many cores
 

@@ -194,6 +194,13 @@ def distant_ranks(track: Track) -> None:
     track.record("a byte's round trip in MPI", np.array(trips[1:]) * 1e6, " µs", at_least=400)
 
 
+def parameter_servers(track: Track) -> None:
+    """The reference step of one worker, with the table on two parameter servers on loopback."""
+    case = track.reference.but(servers=2, threads=1)
+    track.race("dim 16", {"mxrec": case, "TFRA": case.but(library="tfra")})
+    track.speed("mxrec", "TFRA", 3)
+
+
 def device(track: Track) -> None:
     """The device back end, with its rows on the CPU and no plans."""
     for title, case in _each_dim(track, backend="device"):
@@ -305,7 +312,7 @@ WORKLOADS = {
     for workload in (
         *(reference, uniform, wide, adagrad, pooled, read_only, new_ids, small_batch, criteo),
         *(admission, full, tables, small_tables, large, threads, many_cores, ranks, device, keras),
-        *(distant_ranks, memory, checkpoint, release, whole_model),
+        *(distant_ranks, parameter_servers, memory, checkpoint, release, whole_model),
         *map(_delegated, _DELEGATED),
     )
 }

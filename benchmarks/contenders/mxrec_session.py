@@ -47,16 +47,17 @@ class MxrecSession(SessionContender):
 
     def lookup(self, ids: Any) -> list[tf.Tensor]:
         case, training = self.case, self.case.rule is not None
-        self.tables = [
-            mxrec.get_embedding_table(
-                f"table{index}",
-                case.dim,
-                case.capacity // case.tables,
-                tf.random_uniform_initializer(-INITIAL_VALUE_BOUND, INITIAL_VALUE_BOUND),
-                **case.options,
-            )
-            for index in range(case.tables)
-        ]
+        with tf.device(tf.train.replica_device_setter(case.servers)):
+            self.tables = [
+                mxrec.get_embedding_table(
+                    f"table{index}",
+                    case.dim,
+                    case.capacity // case.tables,
+                    tf.random_uniform_initializer(-INITIAL_VALUE_BOUND, INITIAL_VALUE_BOUND),
+                    **case.options,
+                )
+                for index in range(case.tables)
+            ]
         self._admitted = [table.stats()["admitted"] for table in self.tables]
         if case.together:
             tables, fields = (

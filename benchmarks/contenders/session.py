@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from benchmarks import inputs
+from benchmarks import cluster, inputs
 from benchmarks.case import Case
 from benchmarks.contenders import Contender
 from benchmarks.inputs import Batch
@@ -27,13 +27,14 @@ class SessionContender(Contender):
     def __init__(self, case: Case) -> None:
         self.case = case
         self._held: dict[tf.Tensor, np.ndarray] = {}
-        with tf.Graph().as_default():
+        self._target = cluster.worker(case.library, case.servers).target if case.servers else ""
+        with tf.Graph().as_default(), tf.device(cluster.WORKER if case.servers else None):
             count = case.batch * case.width if case.bags != "ragged" else None
             self._ids = tf.placeholder(tf.int64 if self.hashes else tf.int32, [count])
             self._bags = tf.placeholder(tf.int64, [case.batch + 1 if self.takes_splits else None])
             outputs = self.lookup(self._shaped_ids())
             self._fetches = self._click_step(*outputs) if case.click_model else self._step(outputs)
-            self.session = tf.Session(config=self.config())
+            self.session = tf.Session(self._target, config=self.config())
             self.session.run(tf.global_variables_initializer(), self._held)
             self._held.clear()
             self.fill()
@@ -64,6 +65,8 @@ class SessionContender(Contender):
 
     def close(self) -> None:
         self.session.close()
+        if self._target:
+            tf.Session.reset(self._target)
 
     def _shaped_ids(self) -> Any:
         if self.case.bags == "dense":

@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 import tensorflow_recommenders_addons as tfra
 from tensorflow_recommenders_addons import dynamic_embedding as de
 
-from benchmarks import inputs
+from benchmarks import cluster, inputs
 from benchmarks.case import INITIAL_VALUE_BOUND, LEARNING_RATE
 from benchmarks.contenders.session import SessionContender
 
@@ -18,7 +18,7 @@ class Tfra(SessionContender):
         self._table = de.get_variable(
             "table",
             dim=case.dim,
-            devices=["/CPU:0"],
+            devices=cluster.devices(case.servers) or ["/CPU:0"],
             # TFRA draws initial values for present ids too, which a reader does not need.
             initializer=random if case.rule else 0.0,
             init_size=case.capacity,
