@@ -53,7 +53,7 @@ in = PATH="$(CURDIR)/$(1)/bin:$$PATH"
 TENSORFLOWS := python -m pip list --format=freeze | grep -iE '^(tensorflow|keras|numpy|protobuf)'
 
 .PHONY: demo demo-live test test-matrix environments test-services test-core test-open-mpi test-cluster
-.PHONY: test-slow test-tf-keras test-package wheels docs lint bench soak clean
+.PHONY: demo-cluster test-slow test-tf-keras test-package wheels docs lint bench soak clean
 .SECONDARY:
 
 demo: .venv/built
@@ -61,6 +61,12 @@ demo: .venv/built
 
 demo-live: .venv/built
 	$(call in,.venv) python examples/movielens_live.py
+
+# The newest TensorFlow has no Estimators.
+demo-cluster: .venv-2.6.5/built
+	rm -rf build/demo-cluster
+	$(call in,.venv-2.6.5) python examples/cluster.py examples/movielens_wide_and_deep.py \
+		--model-dir build/demo-cluster
 
 test: .venv/testable
 	$(call in,.venv) python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile \

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+from typing import Any
 
 import movielens_data as data
 import numpy as np
@@ -62,22 +63,28 @@ def training_input() -> tf.data.Dataset:
     return batches(train.take(own)).repeat()
 
 
+class ReportingExporter(tf.estimator.FinalExporter):
+    """Also prints the last evaluation. In a cluster, it runs on the evaluator."""
+
+    def export(self, **arguments: Any) -> bytes | None:
+        path, result = super().export(**arguments), arguments["eval_result"]
+        if path:
+            print(f"Test AUC after {result['global_step']} steps: {result['auc']:.4f}")
+            print(f"The export is in {path.decode()}")
+        return path
+
+
 requests = tf.estimator.export.build_parsing_serving_input_receiver_fn(
     tf.feature_column.make_parse_example_spec(wide + deep)
 )
-outcome = tf.estimator.train_and_evaluate(
+tf.estimator.train_and_evaluate(
     estimator,
     tf.estimator.TrainSpec(training_input, max_steps=arguments.steps),
     tf.estimator.EvalSpec(
         lambda: batches(ratings()[1]),
         steps=None,
-        exporters=[tf.estimator.FinalExporter("final", requests)],
+        exporters=[ReportingExporter("final", requests)],
         start_delay_secs=0,
-        throttle_secs=1 if config.cluster_spec else 0,
+        throttle_secs=2 if config.task_type == "evaluator" else 0,
     ),
 )
-# In a cluster, the evaluator writes the metrics as summaries. A finished job has none to give.
-if outcome and outcome[0]:
-    metrics, (export,) = outcome
-    print(f"Test AUC after {metrics['global_step']} steps: {metrics['auc']:.4f}")
-    print(f"The export is in {export.decode()}")
