@@ -32,6 +32,7 @@ nav:
       - sizing.md
       - monitoring.md
       - distributed.md
+      - parameter-servers.md
       - look-ahead.md
       - ascend.md
       - migration.md

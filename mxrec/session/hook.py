@@ -118,9 +118,11 @@ class CheckpointHook(tf.train.SessionRunHook):
         self._trains = bool(tf.get_collection(tf.GraphKeys.TRAIN_OP)) or any(
             inner_of(table).rule is not None for table in tables
         )
-        self._dense_saver = tf.train.Saver(max_to_keep=None)
         stores = [inner_of(table).store for table in self._tables]
         self._on_servers = [store for store in stores if isinstance(store, ServerStore)]
+        # On the task that made the tables, as the files for a URL pass through its own disk.
+        with tf.device(self._on_servers[0].locator.device if self._on_servers else ""):
+            self._dense_saver = tf.train.Saver(max_to_keep=None)
         # Workers must wait until this hook has restored the tables, so it opens them itself.
         self._openers = [store.opener for store in self._on_servers]
         listed = tf.get_collection_ref(tf.GraphKeys.TABLE_INITIALIZERS)

@@ -45,8 +45,8 @@ def wait_until(condition):
 class View:
     """What a task needs to build its graph and its session."""
 
-    def __init__(self, jobs, container=""):
-        self.jobs, self.container = jobs, container
+    def __init__(self, jobs, container="", scratch=None):
+        self.jobs, self.container, self.scratch = jobs, container, scratch
 
     def serve(self, task):
         config = tf.ConfigProto(inter_op_parallelism_threads=2)
@@ -92,6 +92,8 @@ def _run_task(view, task, pipe, program, arguments):
         os._exit(0)
 
     threading.Thread(target=end_with_the_tests, daemon=True).start()
+    if task[0] == "ps":  # So that a relative path is a folder that the chief does not share.
+        os.chdir(view.scratch)
     mxrec.init()
     server = view.serve(task)
     pipe.send("serving")
@@ -124,20 +126,20 @@ class Task:
 
 
 class Cluster:
-    def __init__(self):
+    def __init__(self, scratch):
         with contextlib.ExitStack() as stack:
             probes = [stack.enter_context(socket.socket()) for _ in range(5)]
             for probe in probes:
                 probe.bind(("127.0.0.1", 0))
             hosts = [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
         self.jobs = {"chief": hosts[:1], "worker": hosts[1:3], "ps": hosts[3:]}
-        view = View(self.jobs)
+        view = self._view = View(self.jobs, scratch=scratch)
         self._here = [view.serve(CHIEF), view.serve(WORKER)]
         self._servers = [Task(view, ("ps", number)) for number in range(2)]
 
     def restart_server(self, number):
         self._servers[number].kill()
-        self._servers[number] = Task(View(self.jobs), ("ps", number))
+        self._servers[number] = Task(self._view, ("ps", number))
 
     def close(self):
         for server in self._servers:

@@ -6,8 +6,8 @@ from tests.servers.cluster import Cluster, View, short_recovery
 
 
 @pytest.fixture(scope="session")
-def cluster():
-    started = Cluster()
+def cluster(tmp_path_factory):
+    started = Cluster(tmp_path_factory.mktemp("servers"))
     yield started
     started.close()
 

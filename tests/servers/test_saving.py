@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 import mxrec
 import mxrec.serving
+from mxrec.checkpoint.coordination import sharing
 from tests.driver import Driver, eighths, run_fails
 from tests.servers.cluster import CHIEF, WORKER, View
 
@@ -159,3 +160,22 @@ def test_a_table_that_a_restore_left_out_stays_closed_to_workers(view, tmp_path)
             worker.run(rows)
         table_saver.load(chief, tmp_path / "tables")
         assert worker.run(rows).tolist() == [[1], [2]]
+
+
+@pytest.mark.slow
+def test_a_folder_that_the_servers_do_not_share_needs_an_unsharded_saver(
+    view, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sharing, "SHARING_SECS", 0)
+    with view.graph(), view.session() as sess:
+        update, counts = counting()
+        sess.run([tf.global_variables_initializer(), mxrec.get_init_hashtable_op()])
+        with pytest.raises(ValueError, match="does not see them.*sharded=False"):
+            tf.train.Saver(sharded=True).save(sess, "./model")
+        saver = tf.train.Saver(sharded=False)
+        for path in ("./model", f"memory://{tmp_path.name}/model"):
+            prefix = saver.save(sess, path)
+            sess.run(update)
+            saver.restore(sess, prefix)
+            assert sess.run(counts).tolist() == [0] * 3

@@ -239,3 +239,26 @@ def test_the_tasks_of_a_cluster_are_not_taken_for_separate_copies(view, start, m
     with view.as_task(WORKER):
         start()
     assert mxrec.get_rank_size() == 1
+
+
+@pytest.mark.slow
+def test_lookups_and_updates_work_in_branches_and_loops(view):
+    with view.graph(), view.session() as sess:
+        table = mxrec.get_embedding_table("item", 1, 8, weights=[[1.0], [2.0], [4.0]])
+        taken = tf.placeholder(tf.bool, [])
+
+        def read(key):
+            return mxrec.embedding_lookup(table, key, training=False)[0]
+
+        chosen = tf.cond(taken, lambda: read(1), lambda: read(2))
+        start = tf.constant(0, tf.int64), 0.0
+        _, total = tf.while_loop(lambda n, _: n < 3, lambda n, s: (n + 1, s + read(n)), start)
+        loss = tf.reduce_sum(mxrec.embedding_lookup(table, [1, 2]))
+        optimizer = mxrec.SGDOptimizer(1.0)
+        pairs = optimizer.compute_gradients(loss)
+        update = tf.cond(taken, lambda: optimizer.apply_gradients(pairs), tf.no_op)
+        sess.run(mxrec.get_init_hashtable_op())
+        options = tf.RunOptions(timeout_in_ms=60_000)
+        for value, expected in ((False, [4, 7]), (True, [1, 5])):
+            sess.run(update, {taken: value}, options)
+            assert sess.run([chosen, total], {taken: value}, options) == expected
