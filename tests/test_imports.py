@@ -76,6 +76,18 @@ def test_the_commands_for_checkpoints_run_without_tensorflow(bare, tmp_path):
     bare("-m", "mxrec", "export", FORMAT_1, "item", tmp_path / "item.npz")
     with np.load(tmp_path / "item.npz") as exported:
         assert_rows_of_step_6(exported["keys"].tolist(), exported["values"])
+    copy, ids = tmp_path / "copy", tmp_path / "ids.csv"
+    ids.write_text("item\n3\n")
+    commands = [
+        ["convert", FORMAT_1, copy, "--dim", 2],
+        ["erase", copy, "--table", "item", "--ids", ids],
+        ["inspect", copy, "--top", 1, "--id", 3],
+        ["plan", ids],
+    ]
+    program = (
+        "import json, sys, mxrec.cli as c; sys.exit(any(map(c.main, json.loads(sys.argv[1]))))"
+    )
+    bare("-c", program, json.dumps([list(map(str, command)) for command in commands]))
 
 
 REFUSALS = """

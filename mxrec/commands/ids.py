@@ -73,7 +73,7 @@ def read_file(path: str, strings: bool, column: str | None) -> np.ndarray:
         if column is None:
             entries = _of_lines(lines, strings, path)
         else:
-            table = text_files.TextTable(lines, path)
+            table = text_files.TextTable(lines, path, strings)
             (place,) = text_files.choose_columns(table.names, [column], path)
             cells = ((line, row[place].strip()) for line, row in table.rows())
             entries = (entry for entry in cells if entry[1])

@@ -21,7 +21,7 @@ except ModuleNotFoundError:
     raise ValueError("--html needs Matplotlib; run `pip install matplotlib`") from None
 
 _BLUE, _TEAL, _ORANGE, _GREY = "#3461c1", "#1b9487", "#dd7a2b", "#667085"
-_COLOURS = (_BLUE, _ORANGE, _TEAL, "#9256c4", "#c8455b", _GREY)
+_COLOURS = (_BLUE, _ORANGE, _TEAL)
 _MOST_MARKED = 40
 _MOST_LABELS = 9
 _SETTINGS: Any = {
@@ -51,7 +51,7 @@ h3 { margin: 0 0 2px; font-size: 15px } h1, h3, p { overflow-wrap: anywhere }
 p { margin: 2px 0; color: #667085 } section p { font-size: 13px }
 .grid { display: grid; gap: 14px; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)) }
 .tiles { margin-top: 18px; grid-template-columns: repeat(auto-fit, minmax(160px, 1fr)) }
-.tables { display: flex; flex-wrap: wrap; gap: 14px; align-items: flex-start }
+.tables { display: flex; flex-wrap: wrap; gap: 14px }
 .tables section { flex: 1 1 auto; overflow-x: auto }
 section { background: #fff; border: 1px solid #e3e7ee; border-radius: 10px; padding: 14px 16px }
 .tiles b { display: block; font-size: 26px; font-weight: 600 }
@@ -120,8 +120,8 @@ def _lines(series: Sequence[tuple[str, list[tuple[int, float]]]], is_share: bool
         if is_share:
             axes.yaxis.set_major_locator(ticker.MultipleLocator(0.25))
             axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
-        if len(series) > 1 or series[0][0].startswith("id "):
-            axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncol=2, borderaxespad=0)
+        columns = 2 if all(len(label) < 16 for label, _ in series) else 1
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1.02), ncol=columns, borderaxespad=0)
 
     return draw
 
@@ -160,12 +160,16 @@ def _course(report: dict[str, Any]) -> Iterator[str]:
     rises = [(step, rise) for step, rise in rises if min(rise.values(), default=-1) >= 0]
     hits = [(step, rise["hits"] / rise["lookups"]) for step, rise in rises if rise.get("lookups")]
     if hits:
-        caption = "Training lookups that found a row, since the step before"
-        yield _chart("Hit rate", caption, _lines([("hits", hits)], is_share=True))
+        caption = "Since the step before"
+        yield _chart(
+            "Hit rate",
+            caption,
+            _lines([("training lookups that found a row", hits)], is_share=True),
+        )
         turnover = [
             (k, [(s, rise.get(k, 0)) for s, rise in rises]) for k in ("admitted", "evicted")
         ]
-        yield _chart("Turnover", "Rows that came and went, since the step before", _lines(turnover))
+        yield _chart("Turnover", "Rows, since the step before", _lines(turnover))
     counts = [
         (
             f"id {each['id']}",

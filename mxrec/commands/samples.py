@@ -147,7 +147,8 @@ class Sample:
         return [(place, tally) for place, tally in self.tallies.items() if not tally.fault]
 
     def read_text(self, file: io.BufferedReader) -> Iterator[None]:
-        table = text_files.TextTable(text_files.lines_of(file, self._path), self._path)
+        text = text_files.lines_of(file, self._path)
+        table = text_files.TextTable(text, self._path, self._strings)
         self._choose(table.names)
         rows, length = table.rows(), max(_BATCH // 4 // len(table.names), 1)
         for batch in iter(lambda: list(itertools.islice(rows, length)), []):

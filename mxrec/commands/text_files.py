@@ -77,14 +77,14 @@ class TextTable:
       names: those of the header, or `column_1` and so on where there is none.
     """
 
-    def __init__(self, lines: Iterator[str], path: str) -> None:
+    def __init__(self, lines: Iterator[str], path: str, strings: bool) -> None:
         first = list(itertools.islice(lines, _FIRST_LINES))
         self._path, self._separator = path, _separator(first)
         self._reader = _cells(itertools.chain(first, lines), self._separator)
         self._first = list(itertools.islice(self._read(), _FIRST_LINES // 2))
         if not self._first:
             raise ValueError(f"{path} is empty")
-        start, has_header = self._start()
+        start, has_header = self._start(strings)
         cells = [cell.strip() for cell in self._first[start][1]]
         self._first = self._first[start + has_header :]
         self._width = len(cells)
@@ -101,7 +101,7 @@ class TextTable:
                 "stray quote in it or before it"
             ) from None
 
-    def _start(self) -> tuple[int, bool]:
+    def _start(self, strings: bool) -> tuple[int, bool]:
         """The place of the first row that is no title, and whether that is a header."""
         rows = [cells for _, cells in self._first]
         ((width, _),) = collections.Counter(map(len, reversed(rows))).most_common(1)
@@ -110,7 +110,8 @@ class TextTable:
         full = [n for n, row in enumerate(rows) if len(row) >= width and 2 * _filled(row) > most]
         numbers = [sum(bool(_NUMBER.fullmatch(cell.strip())) for cell in row) for row in rows]
         data = next((n for n, row in enumerate(rows) if numbers[n] and len(row) >= width), None)
-        if data is None or (most > 1 and full and full[0] < data):
+        # In a single column, only a first number tells a title and a header from the values.
+        if data is None or ((most > 1 or strings) and full and full[0] < data):
             return (full or [0])[0], True
         return (data - 1, True) if data and most == 1 else (data, False)
 

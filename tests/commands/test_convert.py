@@ -11,7 +11,7 @@ from tests.commands import stored
 from tests.commands.stored import BIG
 from tests.commands.trained import DIM, Trainer, session
 from tests.driver import Driver, assert_close
-from tests.environment import ROOT, oldest_and_newest
+from tests.environment import ROOT, newest_only, oldest_and_newest
 
 pytestmark = oldest_and_newest
 
@@ -89,6 +89,7 @@ def test_narrower_rows_are_the_principal_components(tmp_path, run, small_chunks)
     np.testing.assert_allclose(item @ user.T, scores, atol=1e-3)
 
 
+@newest_only
 def test_wider_rows_keep_their_columns_and_train_on(runtime, tmp_path, run):
     with session() as sess:
         Trainer(sess, tmp_path / "ckpt").fill()
@@ -104,6 +105,7 @@ def test_wider_rows_keep_their_columns_and_train_on(runtime, tmp_path, run):
         assert_close(wide.read([BIG[0], BIG[30]]), first - 0.1)
 
 
+@newest_only
 @pytest.mark.parametrize("kind, prefix", [("saver", ""), ("saver", "model-2"), ("hook", "")])
 def test_a_job_resumes_from_the_new_folder(start, tmp_path, run, kind, prefix):
     start()

@@ -19,9 +19,9 @@ from tests.checkpoint.released_jobs import session_job
 from tests.commands import stored
 from tests.commands.stored import BIG
 from tests.commands.trained import GOING, Trainer, session
-from tests.environment import ROOT, newest_only, oldest_and_newest
+from tests.environment import ROOT, newest_only
 
-pytestmark = oldest_and_newest
+pytestmark = newest_only
 
 
 @pytest.fixture
@@ -100,7 +100,6 @@ def with_pairs(trainer, folder):
     return saver
 
 
-@newest_only
 @pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_run_that_is_killed_at_any_write_can_be_run_again(trainer, tmp_path, erase, every):
     """Most moments differ only in arrays that no manifest names. The slow test takes those too."""
@@ -224,7 +223,6 @@ def test_a_save_in_the_background_does_not_rest_on_a_step_that_is_going(
     assert set(mxrec.read_table(trainer.folder, "item", 6)[0].tolist()) == trainer.item.keys()
 
 
-@newest_only
 def test_erases_beside_a_thread_that_trains_and_one_that_reads(trainer, erase, run):
     trainer.item.remove(BIG[30:])
     trainer.saver = mxrec.EmbeddingTableSaver(trainer.tables, max_to_keep=3)

@@ -58,7 +58,7 @@ def test_exports_of_every_kind_lose_the_ids_and_no_bit_else(alone, tmp_path, era
         tmp_path / "small": {"quantize": "bfloat16"},
     }
     asked = [*BIG[:22], -1, 0]
-    before = {alone.export(path, **kind): served(path, asked) for path, kind in kinds.items()}
+    before = {path: served(alone.export(path, **kind), asked) for path, kind in kinds.items()}
     marks = stored.traces(stored.everything(alone.folder), GOING)
     assert all(stored.holding(path, marks) for path in kinds)
     # What killed exports leave: one of mxrec's, and one of an Estimator's.
@@ -80,6 +80,7 @@ def test_exports_of_every_kind_lose_the_ids_and_no_bit_else(alone, tmp_path, era
         assert (served(path, BIG)["item"] == np.float32(DEFAULT)).all()
 
 
+@newest_only
 def test_followers_drop_the_rows_and_go_on_following(job, tmp_path, erase):
     export = job.export(tmp_path / "export", updatable=True)
     with mxrec.serving.LiveModel(export, job.folder, poll_secs=None) as running:

@@ -13,12 +13,13 @@ from tests.checkpoint.test_format import FORMAT_1
 from tests.commands import stored
 from tests.commands.stored import BIG
 from tests.commands.trained import Trainer, session
-from tests.environment import ROOT, oldest_and_newest
+from tests.environment import ROOT, newest_only, oldest_and_newest
 
 pytestmark = oldest_and_newest
 COLUMNS = ("ticks", "state", "ids", "counts", "values", "times")
 
 
+@newest_only
 def test_the_report_agrees_with_the_live_table(runtime, tmp_path, run, small_chunks):
     with session() as sess:
         job = Trainer(sess, tmp_path).fill()

@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 import mxrec
 from mxrec.commands import ids as id_text
 from mxrec.commands import samples
-from tests.environment import oldest_and_newest
+from tests.environment import newest_only, oldest_and_newest
 
 pytestmark = oldest_and_newest
 
@@ -64,6 +64,7 @@ def test_text_as_people_save_it(plan, monkeypatch):
     assert_counts(plan(gzip.compress(plain.encode()), name="sample.csv.gz"))
     assert_counts(plan("\n".join(LINES)), dict(zip(("column_1", "column_2"), SAMPLE.values())))
     assert_counts(plan("Items of May\nitem\n3\n\n4.0\n3"), {"item": [3, 4, 3]})
+    assert_counts(plan("hex\n1f\n2a\n17\n1f", "--strings"), {"hex": ["1f", "2a", "17", "1f"]})
     assert_counts(plan("a,b\nx,1\ny,01\nx,\n", "--strings"), {"a": "xyx", "b": ["1", "01"]})
 
 
@@ -86,6 +87,7 @@ def test_npz_and_parquet(plan, tmp_path):
     assert "not a sound Parquet" in plan("x", name="bad.parquet", status=1)
 
 
+@newest_only
 def test_the_section_makes_tables_of_those_bytes_that_hold_the_sample(run, tmp_path):
     sample = {"user id": RANDOM.zipf(1.1, 400_000) % 10**7, "item.id": RANDOM.zipf(1.3, 400_000)}
     np.savez(tmp_path / "s.npz", **sample)

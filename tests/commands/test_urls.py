@@ -94,13 +94,19 @@ def test_a_save_that_spans_the_replacement_is_waited_for(trainer, erase, run, co
     run("verify", trainer.folder)
 
 
-def test_runs_that_are_killed_get_there_in_the_end(trainer, erase, copy_of, monkeypatch):
+def test_runs_that_are_killed_get_there_in_the_end(
+    native_sess, bucket, erase, copy_of, monkeypatch
+):
     """Each run gets one change of a manifest further, and is killed before the next."""
 
     class Killed(BaseException):
         pass
 
-    url, left = trainer.folder, [0]
+    url, left = f"{bucket}/run", [0]
+    job = Job(native_sess, url)
+    for step in (1, 2):
+        job.put(BIG[step - 1 : 3])
+        job.save(step)
     before = stored.everything(copy_of(url))
     after = stored.without(before, GOING)
 
@@ -118,12 +124,12 @@ def test_runs_that_are_killed_get_there_in_the_end(trainer, erase, copy_of, monk
     for kills in range(30):
         left[0] = min(kills, 1)
         try:
-            erase(url, GOING, "--force")
+            erase(url, GOING)
             break
         except Killed:
             found = stored.everything(copy_of(url))
             assert all(found[key] in (before[key], after[key]) for key in before)
-    assert 8 < kills < 29
+    assert 5 < kills < 29
     assert stored.everything(copy_of(url)) == after
     assert stored.holding(copy_of(url), stored.traces(before, GOING)) == []
     assert client.info(f"{url}/{erasure.MARK}") is None

@@ -26,7 +26,7 @@ from mxrec.format.header import GROUPS, Header
 from mxrec.format.manifest import Manifest, Save, StoredShard, StoredTable
 from mxrec.format.offline import shard_files
 from mxrec.format.offline.searching import Wanted, within
-from mxrec.io import overlap
+from mxrec.io import client, overlap
 from mxrec.io.progress import Advance
 
 
@@ -153,7 +153,7 @@ class Rewriter:
             pair[0].check_size()
             folder.fs.copy(pair[0].path, pair[1])
 
-        overlap.for_each([*copies, *attached], copy)
+        overlap.for_each([*copies, *attached], copy, client.REQUESTS)
         return manifest.encode(new, tables, change.old.attachment_entries())
 
 
