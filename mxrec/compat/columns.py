@@ -34,7 +34,7 @@ def register(kind: Any) -> Any:
 
 
 def buckets_of(column: Any) -> int:
-    return column.num_buckets if isinstance(column, v2.FeatureColumn) else column._num_buckets
+    return column.num_buckets if isinstance(column, v2.CategoricalColumn) else column._num_buckets
 
 
 def columns_of(layer: Any) -> Sequence[Any]:
@@ -192,7 +192,7 @@ class DenseColumn(
     @property
     def parse_example_spec(self) -> Any:
         column = self.categorical_column
-        is_v2 = isinstance(column, v2.FeatureColumn)
+        is_v2 = isinstance(column, v2.CategoricalColumn)
         return column.parse_example_spec if is_v2 else column._parse_example_spec
 
     def transform(self, features: Features) -> Any:

@@ -44,7 +44,8 @@ def categorical_column_with_ids(
 
     >>> user = mxrec.feature_column.categorical_column_with_ids("user", device_vocabulary_size=99)
     >>> with tf.Graph().as_default():
-    ...     logits = tf.feature_column.linear_model({"user": [[2**60], [-7]]}, [user], units=3)
+    ...     features = {"user": tf.constant([2**60, -7])}
+    ...     logits = tf.feature_column.linear_model(features, [user], units=3)
     ...     [(table.name, table.dim) for table in mxrec.get_existing_tables()]
     [('linear_model.user', 3)]
     """

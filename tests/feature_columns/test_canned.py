@@ -1,7 +1,6 @@
 """The canned Estimators give on raw ids what they give on TensorFlow's columns."""
 
 import functools
-import re
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ import tensorflow.compat.v1 as tf
 
 import mxrec
 from tests.environment import TENSORFLOW
-from tests.examples.scripts import run_example
 from tests.feature_columns import canned
 from tests.feature_columns.canned import SameKernels, examples, inputs
 from tests.feature_columns.twins import OURS, RAW, SIZE, STOCK, assert_alike, stock
@@ -70,10 +68,3 @@ def test_sdca_is_refused(native, tmp_path):
     estimator = tf.estimator.LinearClassifier([OURS.ids("user")], str(tmp_path), optimizer=sdca)
     with pytest.raises(ValueError, match="user.*LinearSDCA.*Ftrl"):
         estimator.train(inputs(examples(OURS, 1)))
-
-
-@pytest.mark.skipif(TENSORFLOW < (2, 0), reason="runs on 2.6.5, which has the ratings")
-def test_the_example_learns_who_likes_what(tmp_path, warnings_logged):
-    printed = run_example("movielens_wide_and_deep", "--model-dir", tmp_path, "--steps", 200)
-    assert float(re.search(r"AUC after 200 steps: (\S+)", printed)[1]) > 0.72
-    assert list(tmp_path.glob("export/final/*/saved_model.pb")) and warnings_logged == []

@@ -112,6 +112,12 @@ def test_a_model_that_declares_no_inputs_comes_back_from_its_file(native, tmp_pa
     assert expected.all()
 
 
+def test_a_graphs_model_can_be_called_after_an_eager_one_with_a_regularizer(native):
+    keras.layers.DenseFeatures([OURS.embedding(OURS.ids("one"), regularizer=tf.nn.l2_loss)])
+    with tf.Graph().as_default():
+        assert keras.Sequential([head(2)])(tf.ones([3, 2])).shape == (3, 1)
+
+
 def test_formats_that_cannot_hold_rows_raise(native, tmp_path):
     model = functional()
     with pytest.raises(ValueError, match="rows behind"):

@@ -4,7 +4,8 @@ import pytest
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 
-from tests.environment import HAS_KERAS_3
+from mxrec import feature_column as ours
+from tests.environment import HAS_KERAS_3, TENSORFLOW
 from tests.feature_columns import twins
 from tests.feature_columns.twins import OURS, assert_twins_train_alike, features, loss_of, stock
 
@@ -69,6 +70,19 @@ def test_an_optimizer_that_cannot_train_rows_is_refused(native_sess, name, optio
     native_sess.run([tf.global_variables_initializer(), tf.tables_initializer()])
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"dense_embedding.*{named}"):
         native_sess.run(train)
+
+
+@pytest.mark.skipif(TENSORFLOW < (2, 0), reason="there DenseFeatures takes no `training`")
+def test_training_false_is_read_only_and_no_optimizer_passes_over_it(native_sess):
+    layer = tf2.keras.layers.DenseFeatures([ours.embedding_column(OURS.ids("one"), 1, 9)])
+    rows = layer({"one": tf.constant([7, 8])}, training=False)
+    with pytest.raises(ValueError, match="one_embedding.*training=True"):
+        tf.train.AdagradOptimizer(0.1).minimize(loss_of(rows * tf.Variable(1.0)))
+    trained = layer({"one": tf.constant([7])}, training=True)
+    train = tf.train.AdagradOptimizer(0.1).minimize(loss_of(trained))
+    native_sess.run([tf.global_variables_initializer(), tf.tables_initializer()])
+    native_sess.run(train)
+    assert (native_sess.run(rows)[:, 0] != 0).tolist() == [True, False]
 
 
 def test_a_keras_model_without_eager_execution_is_refused(native_sess, tmp_path):

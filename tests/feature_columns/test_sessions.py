@@ -250,3 +250,10 @@ REFUSED = {
 def test_a_mistake_is_refused_by_name(native, graph, named):
     with pytest.raises(ValueError, match=named):
         REFUSED[named]()
+
+
+@pytest.mark.skipif(twins.HAS_FEATURE_LAYERS, reason="is about Keras 3")
+def test_a_layer_of_tf_keras_beside_keras_3_names_the_setting(native):
+    layer = pytest.importorskip("tf_keras").layers.DenseFeatures([OURS.embedding(IDS)])
+    with pytest.raises(RuntimeError, match="one_embedding.*TF_USE_LEGACY_KERAS=1"):
+        layer({"one": tf.constant([1])})

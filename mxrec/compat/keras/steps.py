@@ -69,6 +69,14 @@ def wrap_compile(wrapper: Wrapper) -> None:
 
 
 def wrap_calls(wrapper: Wrapper) -> None:
+    # A wrap would keep today's inherited method, but Keras 2 swaps the base class for a graph's.
+    if "__call__" not in vars(keras.Model) and not IS_KERAS_3:
+
+        @functools.wraps(keras.Model.__call__)
+        def inherited(model: Any, *arguments: Any, **keywords: Any) -> Any:
+            return super(keras.Model, model).__call__(*arguments, **keywords)
+
+        keras.Model.__call__ = unconverted(inherited)
     wrap(keras.Model, "__call__", wrapper)
 
 

@@ -27,7 +27,7 @@ from mxrec import compat
 from mxrec.compat import legacy_optimizers, optimizers
 from mxrec.embedding.lookup import taps
 from mxrec.embedding.lookup.embeddings import LOCAL_EMBEDDING_COLLECTION, source_of
-from mxrec.embedding.optimizers import claims, gradients, norms, restarts, trials
+from mxrec.embedding.optimizers import claims, gradients, norms, proxied, restarts, trials
 from mxrec.embedding.optimizers.base import SparseOptimizer
 from mxrec.embedding.optimizers.gradients import Pair
 from mxrec.embedding.optimizers.stock_rules import Trainer, Trainers
@@ -115,7 +115,7 @@ def _minimize(minimize: Callable[..., Any], optimizer: Any, args: Any, kwargs: A
     loss, listed = given["loss"], given.get("var_list")
     call = _Call(has_chosen=listed is None and not callable(loss))
     if listed is not None and not callable(loss):
-        call.by_proxy = _by_proxy(graph, listed)
+        call.by_proxy = proxied.tables_in(graph, listed)
     if call.has_chosen or call.by_proxy or state.current().size > 1:
         manner = trials.manner_of(optimizer, (tf.train.Optimizer, SparseOptimizer))
         call.sums_over_ranks = state.current().size > 1 and not manner.may_reduce
@@ -123,7 +123,7 @@ def _minimize(minimize: Callable[..., Any], optimizer: Any, args: Any, kwargs: A
         embeddings = _choose(call, optimizer, manner, loss) if call.chooses else []
         if embeddings:
             variables = optimizers.default_variables() if listed is None else listed
-            given["var_list"] = _with_embeddings(graph, variables, embeddings)
+            given["var_list"] = proxied.with_embeddings(graph, variables, embeddings)
         return minimize(**given)
 
 
@@ -134,37 +134,31 @@ def _get_updates(get_updates: Callable[..., Any], optimizer: Any, args: Any, kwa
         return get_updates(*args, **kwargs)
     # A subclass, such as Horovod's, may reduce gradients itself.
     sums = state.current().size > 1 and bool(compat.library_classes(optimizer))
-    call = _Call(sums_over_ranks=sums, by_proxy=_by_proxy(graph, listed))
+    call = _Call(sums_over_ranks=sums, by_proxy=proxied.tables_in(graph, listed))
     with graph.as_default(), _calling(call):
         manner = trials.Manner((optimizer,))
         embeddings = _choose(call, optimizer, manner, loss) if call.chooses else []
-        return get_updates(loss, _with_embeddings(graph, listed, embeddings))
-
-
-def _by_proxy(graph: tf.Graph, listed: Any) -> set[InnerTable]:
-    """The tables that a list of variables has by their proxies, and not by their embeddings."""
-    listed = tf.nest.flatten(listed)
-    named = {source.table for source in filter(None, map(source_of, listed))}
-    return proxies.tables_among(graph, listed) - named
-
-
-def _with_embeddings(graph: tf.Graph, variables: Any, embeddings: list[tf.Tensor]) -> list[Any]:
-    return proxies.without_proxies(graph, tf.nest.flatten(variables)) + embeddings
+        return get_updates(loss, proxied.with_embeddings(graph, listed, embeddings))
 
 
 def _choose(call: _Call, optimizer: Any, manner: trials.Manner, loss: tf.Tensor) -> list[tf.Tensor]:
     """The embeddings that a `minimize` trains although its `var_list` does not have them."""
     is_ours = call.has_chosen and any(isinstance(x, SparseOptimizer) for x in manner.appliers)
+    lookups = _lookups()
     tables = {
         table: embeddings
-        for table, embeddings in _lookups().items()
+        for table, embeddings in lookups.items()
         if call.has_chosen or table in call.by_proxy
         if is_ours or claims.is_claimed_by(table, manner.appliers) or not claims.is_claimed(table)
     }
-    used = set(ancestors([loss])) if tables else set()
+    of_columns = (
+        list(proxies.in_graph(tf.get_default_graph())) if call.has_chosen else call.by_proxy
+    )
+    used = set(ancestors([loss])) if tables or of_columns else set()
+    for table in of_columns:
+        proxied.check_loss(table, used, table in lookups)
     chosen = []
     for table, embeddings in tables.items():
-        _refuse_penalty(table, used)
         embeddings = [each for each in embeddings if each.op in used]
         if embeddings and manner.obstacle:
             call.refusals[table] = (
@@ -176,17 +170,6 @@ def _choose(call: _Call, optimizer: Any, manner: trials.Manner, loss: tf.Tensor)
             chosen += embeddings
             call.by_default.update([] if claims.is_claimed(table) else [table])
     return chosen
-
-
-def _refuse_penalty(table: InnerTable, used: set[tf.Operation]) -> None:
-    """`used` is what the loss is computed from."""
-    proxy = proxies.in_graph(table.graph).get(table)
-    if proxy is not None and proxy.variable.op in used and table.regularizer is None:
-        raise ValueError(
-            f'{table.about}the loss reads its variable "{proxy.name}", which holds no rows. For a '
-            "penalty on the rows, give the column a regularizer, and add "
-            "tf.losses.get_regularization_loss() to the loss"
-        )
 
 
 def _with_pairs(args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
