@@ -52,7 +52,7 @@ in = PATH="$(CURDIR)/$(1)/bin:$$PATH"
 # Lists the packages that installing mxrec must neither add nor replace.
 TENSORFLOWS := python -m pip list --format=freeze | grep -iE '^(tensorflow|keras|numpy|protobuf)'
 
-.PHONY: demo demo-live test test-matrix environments test-services test-core test-open-mpi test-cluster
+.PHONY: demo demo-live demo-retrieval test test-matrix environments test-services test-core test-open-mpi test-cluster
 .PHONY: demo-cluster test-slow test-tf-keras test-package wheels docs lint bench soak clean
 .SECONDARY:
 
@@ -67,6 +67,8 @@ demo-cluster: .venv-2.6.5/built
 	rm -rf build/demo-cluster
 	$(call in,.venv-2.6.5) python examples/cluster.py examples/movielens_wide_and_deep.py \
 		--model-dir build/demo-cluster
+demo-retrieval: .venv/built
+	$(call in,.venv) python examples/movielens_next_film.py
 
 test: .venv/testable
 	$(call in,.venv) python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile \

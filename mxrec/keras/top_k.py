@@ -54,12 +54,13 @@ class TopK(TableLayer):
         pass
 
     @versions.unconverted
-    def call(self, queries: Any, exclude: Any = None) -> Any:
+    def call(self, queries: Any, exclude: Any = None, training: Any = None) -> Any:
         """Searches the table.
 
         Args:
           queries: numbers of shape `[..., embedding_size]`.
           exclude: ids or strings to leave out, as for `mxrec.top_k`.
+          training: makes no difference. Keras may pass it.
         """
         reading.check_context(self.rows.inner.about, queries)
         if exclude is not None and reading.is_guess(exclude):

@@ -12,6 +12,7 @@ from mxrec.embedding.lookup.pooled import COMBINERS
 from mxrec.runtime.scopes import HOST, is_on_host
 from tests.driver import apply_to, assert_close
 from tests.environment import needs_eager
+from tests.retrieval.cases import assert_same, best
 
 IDS = np.int64([[1, 2], [2, 3]])
 
@@ -28,7 +29,8 @@ def test_a_host_table_needs_no_gpu_inside_a_gpus_scope(start, graph, tmp_path):
             for combiner in COMBINERS
         ]
         methods = [table.upsert([7], [[0.0] * 3]), table.remove([7]), table.evict(), table.clear()]
-        reports = [table.export(), table.size(), table.summary()]
+        reports = [table.export(), table.size(), table.summary(), table.sample(2)]
+        reports.append(mxrec.top_k(table, np.ones((2, 3)), 2, IDS))
         plain = mxrec.get_embedding_table("plain", 3, 8, initializer=tf.orthogonal_initializer())
         rows = mxrec.embedding_lookup(plain, IDS)
     (embedding,) = mxrec.get_sparse_embedding(plain)
@@ -104,6 +106,20 @@ def test_under_the_adapter_a_model_trains_in_float32_and_exports_on_the_host(
     lowered = {op.name for op in npu.lowered if op.type not in ("VarHandleOp", "ReadVariableOp")}
     assert "model/mul" in lowered
     assert [name for name in lowered if name.startswith(("mxrec_", "update"))] == []
+
+
+def test_under_the_adapter_negatives_are_sampled_and_trained_and_rows_are_searched(ascend, graph):
+    table = mxrec.get_embedding_table("item", 1, 8, 1.0)
+    rows = mxrec.embedding_lookup(table, np.int64([1, 2, 2]))
+    with tf.control_dependencies([rows]):
+        ids, _ = table.sample(3)
+    loss = tf.reduce_sum(rows) + 10 * tf.reduce_sum(mxrec.embedding_lookup(table, ids, count=False))
+    step, found = mxrec.SGDOptimizer(1.0).minimize(loss), mxrec.top_k(table, [[1.0]], 3)
+    with tf.Session(config=mxrec.session_config()) as sess:
+        sess.run(mxrec.get_init_hashtable_op())
+        drawn = sess.run([ids, step])[0].tolist()
+        trained = {1: [-10 * drawn.count(1)], 2: [-1 - 10 * drawn.count(2)]}
+        assert_same(sess.run(found), best(trained, [[1.0]], 3))
 
 
 @needs_eager

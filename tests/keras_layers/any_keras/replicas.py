@@ -58,6 +58,25 @@ def test_admission_counts_all_replicas_first_and_the_model_exports(strategy, tmp
     assert_close(loaded.serve(IDS), one(IDS))
 
 
+def test_replicas_that_look_up_together_leave_uncounted_ids_uncounted(strategy):
+    def build():
+        ids, layer = (
+            keras.Input(IDS.shape[1:], dtype="int64"),
+            layers.SquashedEmbedding(1, 16, name="item", min_used_times=2),
+        )
+        model = keras.Model(ids, layer(ids) * layer(ids + 1, count=False))
+        model.compile(optimizers.SGD(0.5), "mse")
+        return model
+
+    one = build()
+    with strategy.scope():
+        two = build()
+    fit(two), step(one)
+    assert_twins(two, one)
+    table, asked = two.get_layer("item").params, list(range(IDS.max() + 2))
+    assert list(table.describe(asked)["count"]) == [(each == IDS).sum() for each in asked]
+
+
 def test_each_replica_penalizes_the_rows_that_it_reads(strategy):
     penalty = {"embeddings_regularizer": keras.regularizers.L2(0.25)}
     stock = around(stock_layer(**penalty))
