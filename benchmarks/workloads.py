@@ -304,7 +304,7 @@ _DELEGATED = (
     *("keras_layers.many_features", "ahead.look_ahead", "growth.growth"),
     *("object_storage.object_storage", "serving.export_lookups", "serving.export_sizes"),
     *("serving.following", "serving.churn", "serving.live_start", "retrieval.top_k"),
-    *("tiers.in_memory", "tiers.on_disk", "tiers.behind_a_device"),
+    *("tiers.in_memory", "tiers.on_disk", "tiers.behind_a_device", "commands.commands"),
 )
 
 WORKLOADS = {

@@ -143,6 +143,16 @@ def test_the_mark_of_a_killed_run_stops_max_to_keep_for_an_hour(trainer):
         assert bool(client.files_under(trainer.folder, "mxrec-1/")) == kept
 
 
+def test_an_erase_gives_way_to_a_later_one(native_sess, bucket, erase, monkeypatch):
+    job = Job(native_sess, f"{bucket}/run")
+    job.put(BIG[:3])
+    job.save(1)
+    with after_first_write(monkeypatch, lambda: erase(job.folder, BIG[1:2])):
+        assert "another erase has begun" in erase(job.folder, BIG[:1], status=1)
+    erase(job.folder, BIG[:1])
+    assert mxrec.read_table(job.folder, "item")[0].tolist() == BIG[2:3]
+
+
 def test_exports(native_sess, bucket, erase, copy_of):
     job = Job(native_sess, f"{bucket}/run", {"item": 5})
     job.put(BIG[:20])

@@ -50,3 +50,17 @@ def test_strings_are_found_erased_and_shrunk_away(start, tmp_path, run, erase, u
         assert mxrec.keras.callbacks.Checkpoint(source).restore(model) == 2
         np.testing.assert_allclose(model(names), scores, atol=1e-6)
         scores[0] = unknown
+
+
+def test_fit_goes_on_after_an_erase(tmp_path, erase):  # noqa: F811
+    model, names, others = build(), tf.constant(NAMES), tf.constant(NAMES[3:])
+    callback = mxrec.keras.callbacks.Checkpoint(tmp_path / "ckpt", full_every=5)
+    model.fit(names, np.arange(7.0), epochs=1, callbacks=[callback], verbose=0)
+    mxrec.keras.get_tables(model)[0].remove(["ann"])
+    callback.save(model)
+    erase(tmp_path / "ckpt", ["ann"], "--strings")
+    model.fit(others, np.arange(4.0), epochs=3, callbacks=[callback], verbose=0)
+    ids, counts = mxrec.read_table(tmp_path / "ckpt", "item", columns=("ids", "counts"))
+    ann, dan = mxrec.string_ids(["ann", "dan"]).numpy().tolist()
+    assert counts[ids == dan].tolist() == [9]
+    assert stored.holding(tmp_path / "ckpt", stored.traces({}, [ann])) == []
