@@ -10,7 +10,7 @@ import mxrec
 from mxrec import feature_column as ours
 from mxrec.compat.keras.models import HAS_KERAS_FILES
 from mxrec.compat.keras.versions import keras
-from tests.environment import ROOT
+from tests.environment import ROOT, newest_only
 from tests.feature_columns import twins
 from tests.feature_columns.twins import OURS, RAW, STOCK, assert_alike, features, stock
 
@@ -102,7 +102,7 @@ def test_copies_and_files_have_the_rows_and_share_as_the_model_does(native, tmp_
         assert sum(each.losses).numpy() == pytest.approx(0.4)
 
 
-@pytest.mark.skipif(not HAS_KERAS_FILES, reason="this Keras has no .keras files")
+@newest_only  # An older Keras cannot load such a model, whatever its columns.
 def test_a_model_that_declares_no_inputs_comes_back_from_its_file(native, tmp_path):
     layer = keras.layers.DenseFeatures([ours.embedding_column(OURS.ids("item"), 2, 50)])
     model, given = keras.Sequential([layer]), {"item": RAW[:4, None]}
