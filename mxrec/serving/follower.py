@@ -46,6 +46,10 @@ class NoStep(ValueError):
     """The folder has no complete step yet."""
 
 
+class _Outrun(ValueError):
+    """A later save may have removed the step's variables. No lock holds those, as it does rows."""
+
+
 class Follower:
     """Follows a folder for one server, which `call` reaches and `label` names in messages."""
 
@@ -66,7 +70,7 @@ class Follower:
             for _ in range(_ATTEMPTS - 1):
                 try:
                     return self._attempt()
-                except protocol.Overtaken:
+                except (protocol.Overtaken, _Outrun):
                     continue
             return self._attempt()
 
@@ -91,7 +95,12 @@ class Follower:
         # Check everything first, so that a bad step changes nothing.
         weights = None
         if self._takes_dense and status.dense:
-            weights = self._new_weights(place, opened, status.dense)
+            try:
+                weights = self._new_weights(place, opened, status.dense)
+            except (ValueError, FileNotFoundError) as error:
+                if place.is_prefix or place.folder.newest() == opened.step:
+                    raise
+                raise _Outrun(str(error)) from None
         elif self._takes_dense and plans:
             self._warn_of_old_export(place, opened)
         links = [link for deltas in plans.values() for link in deltas or ()]

@@ -49,15 +49,13 @@ def test_an_export_follows_the_model_dir_and_starts_another(start, tmp_path, war
     assert len(warnings_logged) == 1 and "rounded to int8" in warnings_logged[0]
 
 
-@pytest.mark.parametrize("use_resource", [False, True])
-def test_partitioned_cached_and_averaged_weights_follow(start, tmp_path, use_resource):
+def test_partitioned_cached_and_averaged_weights_follow(start, tmp_path):
     def model_fn(features, labels, mode):
         table = mxrec.get_embedding_table("item", DIM, 2 * IDS, FIRST)
-        options = {"use_resource": use_resource, "caching_device": lambda op: op.device}
-        with tf.variable_scope("top", **options):
+        with tf.variable_scope("top", caching_device=lambda op: op.device):
             parts = tf.fixed_size_partitioner(2)
-            kernel = tf.get_variable("kernel", [DIM, 3], partitioner=parts)
-            bias = tf.get_variable("bias", [])
+            kernel = tf.get_variable("kernel", [DIM, 3], partitioner=parts, use_resource=False)
+            bias = tf.get_variable("bias", [], use_resource=True)
         rows = mxrec.embedding_lookup(table, features["id"])
         score = tf.reduce_sum(tf.matmul(rows, kernel), 1) + bias
         average = tf.train.ExponentialMovingAverage(0.5)

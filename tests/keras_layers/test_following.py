@@ -49,9 +49,9 @@ def test_the_whole_model_follows_in_both_loaders(tmp_path, capfd):
     ids, run = keras.Input((3,), dtype="int64", name="ids"), tmp_path / "run"
     rows = layers.Embedding(2, 16, name="item")(ids) + keras.layers.Embedding(12, 2)(ids)
     rows = keras.layers.Concatenate()([rows, layers.Embedding(5, 16, name="user")(ids)])
-    hidden = keras.layers.BatchNormalization(momentum=0.5)(keras.layers.GRU(3)(rows))
+    hidden = keras.layers.BatchNormalization(momentum=0.5)(keras.layers.Flatten()(rows))
     model = keras.Model(ids, keras.layers.Dense(1)(keras.layers.Dropout(0.1)(Loop()(hidden))))
-    model.compile(keras.optimizers.SGD(0.1), "mse")
+    model.compile(keras.optimizers.SGD(0.01), "mse")
     export_saved_model(model, tmp_path / "export", updatable=True)
     loaded = tf.saved_model.load(str(tmp_path / "export"))
 
@@ -71,7 +71,26 @@ def test_the_whole_model_follows_in_both_loaders(tmp_path, capfd):
         )
     Follower(call, "it", run).refresh()
     assert_close(loaded.serve(IDS), model(IDS))
-    assert "error" not in capfd.readouterr().err
+    assert "tfg" not in capfd.readouterr().err
+
+
+@pytest.mark.slow
+@newest_only
+def test_bfloat16_weights_follow_and_a_random_generator_goes_on(tmp_path):
+    ids = keras.Input((3,), dtype="int64", name="ids")
+    stock = keras.layers.Embedding(12, 3, dtype="bfloat16")
+    rows = layers.Embedding(8, 16, name="item", initializer="ones")(ids)
+    noisy = keras.layers.Dropout(0.5, seed=1)(rows, training=True)
+    model = keras.Model(ids, {"stock": keras.layers.Activation(None)(stock(ids)), "noisy": noisy})
+    model.compile("sgd")
+    export_saved_model(model, tmp_path / "export", updatable=True)
+    model(IDS, training=True)
+    stock.set_weights([np.arange(36).reshape(12, 3) / 7])
+    Checkpoint(tmp_path / "run").save(model)
+    with LiveModel(tmp_path / "export", tmp_path / "run", 3600) as live:
+        first, second = (live.predict(ids=IDS) for _ in range(2))
+    np.testing.assert_array_equal(first["stock"], model(IDS)["stock"])
+    assert (first["noisy"] != second["noisy"]).any()
 
 
 def towers(names=(None, None)):

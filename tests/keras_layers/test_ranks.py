@@ -46,7 +46,7 @@ def outcome(model):
 
 def two_tables(optimizer, stock=False, strategies=("MP", "DP")):
     """A model on two tables, or its oracle."""
-    ids = keras.Input((3,), dtype="int64")
+    ids = keras.Input((3,), dtype="int64", name="ids")
     if stock:
         initializer = keras.initializers.Constant(twins.MATRIX)
         rows = [twins.Stock(4, 2, initializer)(ids) for _ in range(2)]
@@ -69,6 +69,7 @@ def followed(folder):
     own = slice(mxrec.get_rank_id(), None, 2)
     half, found = (twins.IDS[own], twins.LABELS[own]), {}
     model = two_tables(adam())
+    mxrec.keras.export_saved_model(model, folder / "live", updatable=True)
     twins.fit(model, *half, callbacks=[Checkpoint(folder / "checkpoints")])
     found["resumed", "global_clipnorm", 2] = model(twins.IDS)
     model = keras.saving.load_model(folder / "followed.keras")
@@ -267,6 +268,9 @@ def test_two_ranks_train_export_and_load_what_one_does(tmp_path):
             assert_close(own_outputs, outputs)
     loaded = tf.saved_model.load(tmp_path / "export")
     assert_close(loaded.serve(bags(slice(None))), outputs)
+    with mxrec.serving.LiveModel(tmp_path / "live", tmp_path / "checkpoints") as live:
+        (served,) = live.predict(ids=twins.IDS).values()
+        assert_close(served, expected("global_clipnorm", 2))
     saving.restore(first)
     twins.step(first)
     assert_close(first(twins.IDS), expected("global_clipnorm", 3))

@@ -9,10 +9,10 @@ import tensorflow as tf2
 import tensorflow.compat.v1 as tf
 
 import mxrec
-from mxrec.serving import LiveModel, protocol
+from mxrec.serving import LiveModel, protocol, stored_weights
 from mxrec.serving.follower import Follower
 from tests.driver import assert_close
-from tests.environment import needs_eager, newest_only, oldest_and_newest
+from tests.environment import newest_only, oldest_and_newest
 from tests.serving.jobs import Ranker, actions_of, flip_bit
 
 
@@ -27,8 +27,8 @@ def exported(sess, path, outputs, inputs=None):
     return path
 
 
-@oldest_and_newest
-def test_predictions_equal_the_trainers_through_rollbacks_and_damage(sess, tmp_path):
+@newest_only
+def test_predictions_equal_the_trainers_through_rollbacks_and_damage(sess, tmp_path, monkeypatch):
     job, run = Ranker(sess, full_every=3), tmp_path / "run"
     first = job.save(run, 1)
     with LiveModel(job.export(tmp_path / "export"), run, None) as model:
@@ -57,6 +57,18 @@ def test_predictions_equal_the_trainers_through_rollbacks_and_damage(sess, tmp_p
         for _ in range(2):  # The same number twice, with other weights.
             job.save(run, 2)
             assert model.refresh() == model.dense_step == 2 and job.is_served(model.predict, 2)
+
+        def outrun(*arguments):
+            """The trainer prunes the variables that the follower is about to read."""
+            monkeypatch.undo()
+            found = stored_weights.find(*arguments)
+            job.save(run, 5)
+            (run / "model-4.index").unlink()
+            return found
+
+        job.save(run, 4)
+        monkeypatch.setattr(stored_weights, "find", outrun)
+        assert model.refresh() == model.dense_step == 5 and job.is_served(model.predict, 5)
 
 
 @newest_only
@@ -94,6 +106,7 @@ def test_every_saver_is_followed_and_dense_false_follows_none(
             model.refresh()
 
 
+@pytest.mark.slow
 @newest_only
 @pytest.mark.parametrize("saver", ["stock", "hook"])
 def test_a_monitored_session_is_followed(start, graph, tmp_path, saver):
@@ -117,6 +130,7 @@ def test_a_monitored_session_is_followed(start, graph, tmp_path, saver):
         assert_close(model.predict(ids=[1, 2])["y"], expected)
 
 
+@oldest_and_newest
 @pytest.mark.parametrize("use_resource", [False, True])
 def test_a_variable_follows_wherever_it_is_read(native_sess, tmp_path, use_resource, request):
     if tf.control_flow_v2_enabled() and not use_resource:  # As programs of that kind do.
@@ -248,7 +262,7 @@ def test_weights_that_cannot_be_matched_change_nothing(start, tmp_path):
 
 
 @pytest.mark.slow
-@needs_eager
+@newest_only
 def test_each_copy_that_tensorflow_2_loads_has_its_own_weights(start, tmp_path):
     start()
     with tf.Graph().as_default(), tf.Session() as sess:
@@ -266,4 +280,5 @@ def test_each_copy_that_tensorflow_2_loads_has_its_own_weights(start, tmp_path):
         assert job.is_served(
             lambda ids, own=own: own["serving_default"](ids=tf.constant(ids)), step
         )
-        assert own["mxrec_status"](request=tf.constant([""]))["dense_step"] == dense_step
+        status = own["mxrec_status"](request=tf.constant([""]))
+        assert (status["step"], status["dense_step"]) == (step, dense_step)

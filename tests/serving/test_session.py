@@ -12,7 +12,7 @@ from tests.distributed import cases
 from tests.distributed.launch import launch
 from tests.driver import INT64_MAX, INT64_MIN, assert_close, eighths
 from tests.environment import newest_only
-from tests.serving.jobs import Job
+from tests.serving.jobs import Job, Ranker
 from tests.serving.stock import Request, by_session, serve, stored_variables
 
 KNOWN = np.array([[3, -8, INT64_MIN], [INT64_MAX, 0, 7]], np.int64)
@@ -128,7 +128,11 @@ def export_on_each_rank(folder):
         job.export(folder / "live" / "None", updatable=True)
         job.churn()
         job.save(2)
-    return (*exported, job.asked(), job.expected())
+    with cases.session() as sess:
+        ranker = Ranker(sess)
+        ranker.export(folder / "live" / "whole")
+        ranker.save(folder / "live" / "run", 1)
+    return (*exported, job.asked(), job.expected(), ranker.saved[1])
 
 
 def assert_answers(answer, expected):
@@ -154,13 +158,15 @@ def test_exports_give_the_outputs_of_read_only_lookups_without_mxrec(start, tmp_
 @newest_only
 @pytest.mark.slow
 def test_the_shards_of_two_ranks_are_merged_and_followed(tmp_path):
-    request, expected, ids, followed = launch(2, export_on_each_rank, tmp_path).results()[0]
+    request, expected, ids, followed, scores = launch(2, export_on_each_rank, tmp_path).results()[0]
     assert_answers(by_session(*request), expected)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1", "export", "live"]
     for step in (1, None):
         with LiveModel(tmp_path / "live" / str(step), tmp_path / "live" / "ckpt", None) as model:
             assert (model.step, model.refresh()) == (step, 2)
             assert_answers(model.predict(ids=ids), followed)
+    with LiveModel(tmp_path / "live" / "whole", tmp_path / "live" / "run") as model:
+        assert_close(model.predict(ids=Ranker.IDS)["score"], scores)
 
 
 @newest_only

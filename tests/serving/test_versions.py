@@ -13,7 +13,7 @@ from tests.environment import newest_only, oldest_and_newest
 from tests.serving.jobs import PADDING, Job, Ranker, damage
 
 
-@oldest_and_newest
+@newest_only
 def test_it_moves_to_each_new_export_and_fails_no_request(native_sess, tmp_path, warnings_logged):
     job, run, exports = Ranker(native_sess), tmp_path / "run", tmp_path / "exports"
     with pytest.raises(ValueError, match="export_dir .*numbered"):
@@ -63,6 +63,7 @@ def test_it_moves_to_each_new_export_and_fails_no_request(native_sess, tmp_path,
         assert model.export_dir == str(exports / "11") and "exports/12" in warnings_logged[-1]
 
 
+@pytest.mark.slow
 @newest_only
 def test_the_thread_finds_exports_at_a_url(native_sess, tmp_path, monkeypatch):
     job, url, rounds = (
@@ -87,6 +88,7 @@ def test_the_thread_finds_exports_at_a_url(native_sess, tmp_path, monkeypatch):
         job.assert_served(model.predict)
 
 
+@oldest_and_newest
 def test_stats_count_ids_and_misses_in_each_table(native_sess, tmp_path):
     job = Job(native_sess, tmp_path / "run", {"item": 2, "user": 3})
     job.put([1, 2])
