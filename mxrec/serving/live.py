@@ -70,6 +70,7 @@ class LiveModel:
             return
         with contextlib.ExitStack() as stack:
             stack.callback(versions.close)
+            versions.current.warm_up_updates()
             versions.current.follower.try_refresh(versions.closed)
             arguments = versions.try_refresh, poll_secs, versions.closed, self._tell
             self._thread = threading.Thread(

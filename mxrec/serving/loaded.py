@@ -54,8 +54,11 @@ class LoadedExport:
         self._inputs = dense_infos(signatures["serving_default"].inputs)
         outputs = dense_infos(signatures["serving_default"].outputs)
         self._outputs = {key: info.name for key, info in outputs.items()}
-        # A signature's first run optimizes its graph, which is better not done beside requests.
-        if protocol.UPDATE in signatures:
+        self.status()  # It refuses a format that it does not know.
+
+    def warm_up_updates(self) -> None:
+        """A signature's first run optimizes its graph, which is better not done beside requests."""
+        if protocol.UPDATE in self._signatures:
             self.call(protocol.UPDATE, protocol.IDLE)
 
     def _run(self, fetches: Any, feeds: dict[str, Any]) -> Any:

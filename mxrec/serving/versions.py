@@ -123,6 +123,7 @@ class Versions:
         self._next = self._next or self._load(path)
         with contextlib.suppress(NoStep):
             self._next.follower.refresh()
+        self._next.warm_up_updates()
         if self.sample is not None:
             self._next.warm_up(self.sample)
         self._hand_over(self._next)
