@@ -67,6 +67,7 @@ demo-cluster: .venv-2.6.5/built
 	rm -rf build/demo-cluster
 	$(call in,.venv-2.6.5) python examples/cluster.py examples/movielens_wide_and_deep.py \
 		--model-dir build/demo-cluster
+
 demo-retrieval: .venv/built
 	$(call in,.venv) python examples/movielens_next_film.py
 

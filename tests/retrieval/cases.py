@@ -7,6 +7,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from tests.driver import INT64_MAX, INT64_MIN, Driver
+from tests.environment import IS_NEWEST
 
 # The back end, and what the table is given beside a size of 64 rows in its top tier.
 STORES = {
@@ -16,7 +17,9 @@ STORES = {
     "device": ("device", {}),
     "device over tiers": ("device", {"host_vocabulary_size": 200, "ssd_vocabulary_size": 4800}),
 }
-each_store = pytest.mark.parametrize("store", STORES)
+each_store = pytest.mark.parametrize(
+    "store", [name for name in STORES if IS_NEWEST or name not in ("bfloat16", "disk")]
+)
 
 
 @contextlib.contextmanager

@@ -45,6 +45,7 @@ def test_it_trains_the_rows_that_exist_and_a_delta_has_them(store, start, tmp_pa
         assert driver.evict(111) == 400
 
 
+@newest_only
 def test_every_lookup_takes_it_and_an_id_takes_one_step_for_all(sess):
     first = small_numbers(0, 6, 2) / 8
     table = mxrec.get_embedding_table("item", 2, 10, 0.5, weights=first, max_norm=1.0)

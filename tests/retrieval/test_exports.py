@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 import mxrec
 from mxrec.serving import scan
 from tests.driver import Driver, assert_close
-from tests.environment import newest_only
+from tests.environment import IS_NEWEST, newest_only
 from tests.retrieval.cases import assert_same, best, small_numbers, wild_ids
 from tests.serving.stock import by_session
 
@@ -24,7 +24,9 @@ def export(driver, path, **options):
     scores, ids = mxrec.top_k(driver.table, *inputs.values())
     outputs = {"scores": scores, "ids": ids, "rows": mxrec.embedding_lookup(driver.table, ids)}
     mxrec.export_saved_model(driver.sess, path, inputs, outputs, **options)
-    assert b"Mxrec" not in (path / "saved_model.pb").read_bytes()
+    graph = (path / "saved_model.pb").read_bytes()
+    assert b"Mxrec" not in graph
+    assert b"TensorListPushBack" not in graph  # A loop would keep each block's scores with it.
     return path
 
 
@@ -86,7 +88,7 @@ def test_an_updatable_export_follows_new_changed_and_removed_rows(native_sess, t
         ]:
             change()
             model.refresh()
-            check(model.predict, rows)
+            check(model.predict, rows, (1, 10, 300) if IS_NEWEST else [10])
 
 
 @newest_only

@@ -16,6 +16,7 @@ def skewed(seed, size, ids):
     return np.int64(np.random.RandomState(seed).random_sample(size) ** 3 * ids) - 5
 
 
+@newest_only
 def test_it_follows_every_change_of_rows_and_counts(sess, tmp_path):
     driver = Driver(sess, 1, 3000, min_used_times=2, max_cold_secs=5, preallocate=False)
     draws = {power: driver.table.sample(20_000, power, seed=1) for power in (0, 0.75, 2)}
