@@ -159,3 +159,20 @@ def test_a_task_that_dies_in_a_save_or_a_load_leaves_no_shard_locked(view, tmp_p
             sess.run(counts, options=options)
         saver.load(sess, tmp_path)
         assert sess.run(counts).tolist() == [2] * 3
+
+
+def test_the_chief_restores_again_if_a_server_restarts_in_its_restore(cluster, view, tmp_path):
+    call, restarted = Client.call, []
+
+    def failing(self, sess, server, handle, command, **arguments):
+        if command == "put" and server.endswith("1") and not restarted:
+            restarted.append(cluster.restart_server(1))
+        return call(self, sess, server, handle, command, **arguments)
+
+    for expected in (1, 2):
+        with view.graph(), mock.patch.object(Client, "call", failing):
+            update, counts = counting()
+            with view.monitored(checkpoint_dir=str(tmp_path)) as sess:
+                sess.run(update)
+                assert sess.run(counts).tolist() == [expected] * 3
+    assert restarted

@@ -11,6 +11,7 @@ import mxrec
 import mxrec.serving
 from mxrec.checkpoint.coordination import sharing
 from tests.driver import Driver, eighths, run_fails
+from tests.environment import newest_only
 from tests.servers.cluster import CHIEF, WORKER, View
 
 
@@ -23,7 +24,9 @@ def stored(folder, step=None):
     return dict(zip(ids.tolist(), rows.tolist()))
 
 
-@pytest.mark.parametrize("kind", ["plain", pytest.param("narrow on disk", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", ["plain", pytest.param("narrow on disk", marks=[pytest.mark.slow, newest_only])]
+)
 def test_saves_have_a_shard_for_each_server_and_load_anywhere(view, tmp_path, kind):
     options = {"min_used_times": 2, "max_cold_secs": 15, "on_full": "lru"}
     if kind != "plain":
@@ -98,7 +101,9 @@ def counting(**options):
     return update, -tf.concat([rows[:, 0], [bias]], 0)
 
 
-@pytest.mark.parametrize("how", ["saver", pytest.param("hook", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "how", ["saver", pytest.param("hook", marks=[pytest.mark.slow, newest_only])]
+)
 def test_a_worker_waits_for_the_chief_and_neither_loads_nor_saves(view, tmp_path, how):
     def run(view, task, steps):
         with view.graph(task):
