@@ -35,7 +35,7 @@ SELECTION_1.15.0 := -k 'not (test_a_long_job or at_every_write or device and (te
 SELECTION_2.6.5 := $(addprefix tests/,advice checkpoint device distributed estimator examples \
 	keras_layers serving test_doc*.py optimizers/test_apply.py optimizers/test_hyperparameters.py \
 	lookup/test_ahead.py lookup/test_contexts.py lookup/test_many.py lookup/test_plain.py \
-	optimizers/test_stock.py table/test_initial_values.py table/test_sessions.py) \
+	optimizers/test_stock.py table/test_initial_values.py table/test_sessions.py feature_columns) \
 	--deselect=tests/device/test_example.py --deselect=tests/checkpoint/test_resume.py
 # Ascend has no adapter for this one, and the newest covers the device back end on TensorFlow 2.
 SELECTION_2.16.2 := -k 'not device' $(addprefix tests/,distributed keras_layers runtime test_c_api.py \
@@ -87,7 +87,8 @@ test-on-%: .venv-%/built
 
 # Keras 2 beside TensorFlow 2.16, whose AutoGraph converts Keras's own code. `test` has the newest.
 test-tf-keras: .venv-2.16.2/built
-	$(call in,.venv-2.16.2) TF_USE_LEGACY_KERAS=1 python -m pytest -q tests/keras_layers/any_keras
+	$(call in,.venv-2.16.2) TF_USE_LEGACY_KERAS=1 python -m pytest -q tests/keras_layers/any_keras \
+		tests/feature_columns/test_keras.py
 
 # This needs micromamba, for MinIO, and x86-64, for Triton.
 test-services: .venv/services .venv-1.15.0/built

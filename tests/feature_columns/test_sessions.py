@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 import mxrec
 from mxrec import feature_column as ours
-from tests.environment import newest_only
+from tests.environment import newest_only, oldest_and_newest
 from tests.feature_columns import twins
 from tests.feature_columns.twins import (
     OURS,
@@ -63,6 +63,7 @@ def test_raw_ids_in_a_linear_model_are_a_table_as_wide_as_its_units(start, combi
     assert_twins_train_alike(build)
 
 
+@oldest_and_newest
 def test_a_column_has_a_table_wherever_it_would_have_a_variable(native):
     def build(side):
         column, given = side.embedding(side.ids("dense")), features(side)
@@ -86,6 +87,7 @@ def test_a_column_has_a_table_wherever_it_would_have_a_variable(native):
     assert_twins_train_alike(build)
 
 
+@newest_only
 def test_a_var_list_picks_tables_as_it_picks_variables(native):
     def build(side):
         outputs = []
@@ -103,6 +105,7 @@ def test_a_var_list_picks_tables_as_it_picks_variables(native):
     assert_twins_train_alike(build)
 
 
+@newest_only
 def test_an_optimizer_that_is_given_the_embeddings_alone_trains_the_rows(native):
     def build(side):
         rows = stock.input_layer(features(side), [side.embedding(side.ids("dense"))])
@@ -118,6 +121,7 @@ def test_an_optimizer_that_is_given_the_embeddings_alone_trains_the_rows(native)
     assert_twins_train_alike(build)
 
 
+@newest_only
 def test_what_would_leave_the_rows_behind_raises(native_sess):
     column = OURS.embedding(OURS.ids("dense"))
     loss = loss_of(stock.input_layer(features(OURS), [column]) * tf.Variable(1.0))
@@ -137,6 +141,7 @@ def test_what_would_leave_the_rows_behind_raises(native_sess):
         native_sess.run(step)
 
 
+@newest_only
 def test_a_regularizer_penalizes_the_rows_that_a_step_reads(native_sess):
     column = OURS.embedding(OURS.ids("one"), regularizer=tf.nn.l2_loss)
     stock.input_layer({"one": RAW[[0, 2, 0]]}, [column])
@@ -145,6 +150,7 @@ def test_a_regularizer_penalizes_the_rows_that_a_step_reads(native_sess):
     assert native_sess.run(tf.losses.get_regularization_loss()) == pytest.approx(expected)
 
 
+@oldest_and_newest
 def test_parsed_ids_and_strings_reach_their_tables_whole(native_sess):
     ids = ours.categorical_column_with_ids("id")
     words = ours.categorical_column_with_ids("word", tf.string)
@@ -180,6 +186,7 @@ def test_the_config_file_comes_before_the_defaults(start, graph):
         stock.input_layer(features(OURS), [deep])
 
 
+@oldest_and_newest
 def test_warm_starts_and_savers_take_a_table_with_its_variable(native, tmp_path):
     def towers(initial):
         outputs = []
