@@ -7,7 +7,7 @@ import itertools
 import os
 from typing import Any, Callable, Iterator, NamedTuple, TypeVar
 
-from mxrec.format import prefixes
+from mxrec.format import erasure, prefixes
 from mxrec.format.folder import Folder, check_step
 from mxrec.format.manifest import Manifest
 from mxrec.io import paths
@@ -28,8 +28,10 @@ class Opened(NamedTuple):
         return self.manifest.save.step
 
     def has_gone(self) -> bool:
-        """Whether a save has removed or replaced it since."""
+        """Whether a save has removed or replaced it since, or an erase may be replacing a base."""
         try:
+            if erasure.is_under_way(self.folder):
+                return True
             return Folder(self.folder.path).read(self.path, self.step).save != self.manifest.save
         except (ValueError, OSError):
             return not self.folder.fs.exists(self.path)
@@ -95,6 +97,7 @@ class Place:
                 except (ValueError, OSError):
                     if next(attempts) == ATTEMPTS or not opened.has_gone():
                         raise
+            self.folder = Folder(self.folder.path)  # The manifests that it has read may be old.
 
 
 def latest_step(save_path: str | os.PathLike[str]) -> int | None:

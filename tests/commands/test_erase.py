@@ -14,6 +14,7 @@ from mxrec.format import erasure
 from mxrec.format.folder import Folder
 from mxrec.format.offline import erasing, rewriting
 from mxrec.io import locks
+from mxrec.io.local import LocalFileSystem
 from tests.checkpoint import jobs
 from tests.checkpoint.released_jobs import session_job
 from tests.commands import stored
@@ -102,15 +103,15 @@ def with_pairs(trainer, folder):
 
 @pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_run_that_is_killed_at_any_write_can_be_run_again(trainer, tmp_path, erase, every):
-    """Most moments differ only in arrays that no manifest names. The slow test takes those too."""
+    """The quick test takes some of the moments at which a name changes, and the slow one all."""
     with_pairs(trainer, tmp_path / "pairs")
-    for folder in (tmp_path / "ckpt", tmp_path / "pairs"):
+    for folder in [tmp_path / "pairs", tmp_path / "ckpt"][: 1 + every]:
         before = stored.everything(folder)
         after, marks = stored.without(before, GOING), stored.traces(before, GOING)
         moments = stored.moments_of(lambda: erase(folder, GOING), folder, every)  # noqa: B023
         assert len(moments) > (100 if every else 15)
         final = stored.arrays_in(stored.files(folder))
-        for files in moments:
+        for files in moments[:: 1 if every else 3]:
             stored.put_back(folder, files)
             found = stored.everything(folder)
             assert found.keys() == before.keys() and mxrec.latest_step(folder) == 3
@@ -223,6 +224,28 @@ def test_a_save_in_the_background_does_not_rest_on_a_step_that_is_going(
     assert set(mxrec.read_table(trainer.folder, "item", 6)[0].tolist()) == trainer.item.keys()
 
 
+def test_a_reader_starts_again_if_a_base_is_replaced_between_two_looks(trainer, erase, monkeypatch):
+    """It finds no second manifest of the base yet, and then the new save in the base's step."""
+    commit, exists, read = erasing.Erasing._commit, LocalFileSystem.exists, []
+
+    def commit_and_read(self, change, *arguments):
+        commit(self, change, *arguments)
+        if not read:
+            unseen = [Folder(trainer.folder).kept_path(change.old.save)]
+
+            def exists_later(fs, path):
+                return not unseen.pop() if path in unseen else exists(fs, path)
+
+            monkeypatch.setattr(LocalFileSystem, "exists", exists_later)
+            read.extend(mxrec.read_table(trainer.folder, "item")[0].tolist())
+            assert not unseen
+
+    monkeypatch.setattr(erasing.Erasing, "_commit", commit_and_read)
+    erase(trainer.folder, GOING)
+    assert set(read) == trainer.item.keys()
+
+
+@pytest.mark.slow
 def test_erases_beside_a_thread_that_trains_and_one_that_reads(trainer, erase, run):
     trainer.item.remove(BIG[30:])
     trainer.saver = mxrec.EmbeddingTableSaver(trainer.tables, max_to_keep=3)

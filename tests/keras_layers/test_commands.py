@@ -59,7 +59,7 @@ def test_fit_goes_on_after_an_erase(tmp_path, erase):  # noqa: F811
     mxrec.keras.get_tables(model)[0].remove(["ann"])
     callback.save(model)
     erase(tmp_path / "ckpt", ["ann"], "--strings")
-    model.fit(others, np.arange(4.0), epochs=3, callbacks=[callback], verbose=0)
+    model.fit(others, np.arange(4.0), initial_epoch=1, epochs=3, callbacks=[callback], verbose=0)
     ids, counts = mxrec.read_table(tmp_path / "ckpt", "item", columns=("ids", "counts"))
     ann, dan = mxrec.string_ids(["ann", "dan"]).numpy().tolist()
     assert counts[ids == dan].tolist() == [9]
