@@ -26,7 +26,7 @@ PINS_2.16.2 := 'keras<3.16'
 INSTALL_2.16.2 := --no-deps
 # Without its dependencies, which would put the package tensorflow beside tensorflow-cpu.
 TF_KERAS_2.16.2 := 'tf_keras==2.16.*'
-PINS_2.16.2 += toml tqdm pytest hypothesis
+PINS_2.16.2 += google-crc32c toml tqdm pytest hypothesis
 # The newest TensorFlow runs the whole suite. These tests are slow in 1.15, and not of its ways.
 SELECTION_1.15.0 := -k 'not (test_a_long_job or at_every_write or device and (test_admission or \
 	test_eviction or test_full.py or test_suspect_times or test_growing or test_concurrency or \
