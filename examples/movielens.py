@@ -1,12 +1,13 @@
 """Factorizes MovieLens ratings on raw user, film and genre ids; then resumes, then evicts.
 
-python examples/movielens.py [config.toml]
+python examples/movielens.py [config.toml] [--hashed]
 mpiexec -n 2 python examples/movielens.py [config.toml]
 srun --mpi=pmi2 -n 2 python examples/movielens.py [config.toml]
 """
 
 from __future__ import annotations
 
+import argparse
 import sys
 from pathlib import Path
 
@@ -20,9 +21,16 @@ import mxrec
 
 DEFAULT_CONFIG = Path(__file__).resolve().parent.parent / "configs" / "movielens.toml"
 
-config = sys.argv[1] if len(sys.argv) > 1 else DEFAULT_CONFIG
-mxrec.init(config)
-settings = toml.load(config)["model"]
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("config", nargs="?", default=DEFAULT_CONFIG)
+parser.add_argument(
+    "--hashed",
+    action="store_true",
+    help="for comparison, hash users and films into stock embeddings with as many rows",
+)
+arguments = parser.parse_args()
+mxrec.init(arguments.config)
+settings = toml.load(arguments.config)["model"]
 rank, ranks = mxrec.get_rank_id(), mxrec.get_rank_size()
 report = print if rank == 0 else lambda *_: None
 train, test = data.split(data.load())
@@ -40,11 +48,23 @@ tables = user_table, film_table, genre_table = [
 ]
 
 
+def hashed_lookup(table: mxrec.StaticEmbTable, ids: tf.Tensor, **_: object) -> tf.Tensor:
+    """What a model without mxrec does: it hashes the ids into the rows of a variable."""
+    rows = table.dev_vocab_size
+    seeded = tf.random_normal_initializer(stddev=settings["first_deviation"], seed=rows)
+    with tf.variable_scope("hashed", reuse=tf.AUTO_REUSE):
+        matrix = tf.get_variable(table.name, [rows, table.dim], initializer=seeded)
+    return tf.gather(matrix, tf.strings.to_hash_bucket_fast(tf.as_string(ids), rows))
+
+
+lookup = hashed_lookup if arguments.hashed else mxrec.embedding_lookup
+
+
 def squared_error(**how: object) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """The batch's summed squared error, and the rows it used: each is a bias, then factors."""
     bags = tf.RaggedTensor.from_tensor(genres, padding=data.NO_GENRE)
-    user = mxrec.embedding_lookup(user_table, users, **how)
-    film = mxrec.embedding_lookup(film_table, films, **how)
+    user = lookup(user_table, users, **how)
+    film = lookup(film_table, films, **how)
     genre = mxrec.embedding_lookup_sparse(genre_table, bags, combiner="mean", **how)
     item = film + genre
     taste = tf.reduce_sum(user[:, 1:] * item[:, 1:], axis=1)
@@ -90,6 +110,8 @@ with tf.Session(config=mxrec.session_config()) as sess:
     report(f"Test RMSE on each user's latest 20% ({len(test.stars):,} ratings):")
     for name, rmse in {**data.baselines(train, test), "this model": test_rmse(sess)}.items():
         report(f"  {name:21}{rmse:.4f}")
+    if arguments.hashed:
+        sys.exit()
     report("Tables:")
     of_training = "lookups", "hits", "admitted", "rejected", "overflowed"
     report_tables(sess, "size", "capacity", "bytes", *of_training, "read_lookups", "read_misses")

@@ -25,7 +25,11 @@ def run_example(name, *arguments):
         stack.enter_context(tf.Graph().as_default())
         stack.callback(tf.logging.set_verbosity, tf.logging.get_verbosity())
         stack.callback(mxrec.shutdown)
-        runpy.run_path(str(script), run_name="__main__")
+        try:
+            runpy.run_path(str(script), run_name="__main__")
+        except SystemExit as ending:
+            if ending.code:
+                raise
     return printed.getvalue()
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import mxrec
 from tests.distributed.launch import launch
-from tests.environment import newest_only, oldest_and_newest
+from tests.environment import ROOT, newest_only, oldest_and_newest
 from tests.examples.scripts import changed_config, run_example, run_examples
 
 
@@ -55,6 +55,14 @@ def test_movielens_beats_the_baselines_resumes_and_evicts_by_the_ratings_time(tm
     assert before == len(np.unique(train.users))
     # A row takes the time of its batch's last rating, so a few more may stay.
     assert 0 <= after - len(np.unique(recent)) <= 10
+
+
+@newest_only
+@pytest.mark.slow
+def test_movielens_on_hashed_ids_has_the_error_that_the_readme_gives():
+    _, biases, hashed = numbers(r" (\d\.\d{4})\n", run_example("movielens", "--hashed"))
+    [told] = numbers(r"\| (\d\.\d+) \|.*--hashed", (ROOT / "README.md").read_text("utf-8"))
+    assert hashed > biases and hashed == pytest.approx(told, abs=0.005)
 
 
 @newest_only
