@@ -38,6 +38,7 @@ nav:
       - migration.md
   - Reference:
       - api.md
+      - keras-reference.md
       - configuration.md
       - commands.md
       - checkpoint-reference.md
