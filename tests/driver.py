@@ -44,15 +44,18 @@ def apply_to(optimizer, loss, tables=None, **arguments):
 
 
 class Driver:
-    """Makes and initializes a table. Its ops are built when first used, and then fed."""
+    """Makes and initializes a table. Its ops are built when first used, and then fed.
 
-    def __init__(self, sess, dim=2, size=8, optimizer=None, *, name="item", **arguments):
+    `make` takes the place of `get_embedding_table`.
+    """
+
+    def __init__(self, sess, dim=2, size=8, optimizer=None, *, name="item", make=None, **arguments):
         self.sess = sess
         self.dim = dim
         self.optimizer = optimizer
         self._built = {}
         with sess.graph.as_default():
-            self.table = mxrec.get_embedding_table(name, dim, size, **arguments)
+            self.table = (make or mxrec.get_embedding_table)(name, dim, size, **arguments)
             self.ids = tf.placeholder(tf.int64, [None])
             self.values = tf.placeholder(tf.float32, [None, dim])
             self.now = tf.placeholder(tf.int64, [])

@@ -1,7 +1,7 @@
 """A seeded walk over a folder's life, beside `tf.train.Saver` on variables with the same numbers.
 
-Runs start, resume, restart, roll back and are killed. Two savers share the folder, and a server
-follows it. Set MXREC_WALK_MOVES for a longer walk.
+Runs start, resume, restart, roll back and are killed. Two savers share the folder, a server follows
+it, and commands erase from it and convert it. Set MXREC_WALK_MOVES for a longer walk.
 """
 
 import collections
@@ -18,15 +18,17 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import mxrec
+from mxrec import cli
 from mxrec.format import manifest
 from mxrec.format.folder import Folder
+from mxrec.format.offline import erasing
 from mxrec.io import connection
 from tests.checkpoint import crashes
 from tests.environment import newest_only
 
 pytestmark = newest_only
 
-MOVES = int(os.environ.get("MXREC_WALK_MOVES", "50"))
+MOVES = int(os.environ.get("MXREC_WALK_MOVES", "70"))
 IDS, KEEP = 6, 3
 
 
@@ -46,16 +48,20 @@ class Twin:
         self.assign = tf.scatter_update(self.variable, self.ids, self.values[0])
         self.reset = [self.table.clear(), self.variable.initializer]
         self.saver = mxrec.EmbeddingTableSaver([self.table], max_to_keep=KEEP)
+        self.erased = {}  # For each step, the ids that were erased since it was saved.
 
     def change(self, key, value):
         change = self.put if value else self.remove
         self.sess.run([change, self.assign], {self.ids: [key], self.values: [[value]]})
 
-    def save_stock(self, step):
-        self.stock.save(self.sess, f"{self.oracle}/model", step, write_meta_graph=False)
+    def save_stock(self, step, **options):
+        self.stock.save(self.sess, f"{self.oracle}/model", step, write_meta_graph=False, **options)
+        self.erased[step] = []
 
     def stock_rows(self, step):
-        return tf.train.load_variable(f"{self.oracle}/model-{step}", self.name).tolist()
+        rows = tf.train.load_variable(f"{self.oracle}/model-{step}", self.name)
+        rows[self.erased[step]] = 0
+        return rows.tolist()
 
     def rows(self, folder, step=None):
         keys, values = mxrec.read_table(folder, self.name, step)
@@ -103,7 +109,7 @@ def killed_at_a_url(folder, point):
 
 class Walk:
     def __init__(self, sess, root, folder, killed, seed):
-        self.sess, self.folder, self.killed = sess, folder, killed
+        self.sess, self.root, self.folder, self.killed = sess, root, folder, killed
         self.item, self.user = Twin(sess, "item", root), Twin(sess, "user", root)
         self.random, self.values = random.Random(seed), itertools.count(1)
         self.events = collections.Counter()
@@ -111,6 +117,7 @@ class Walk:
         self.line = []  # The steps of the run that saved last, and of those that it went on from.
         self.of_user = set()
         rows = {"rows": mxrec.embedding_lookup(self.item.table, self.item.ids, training=False)}
+        rows["best"] = mxrec.top_k(self.item.table, [1.0], IDS)[1]
         sess.run([mxrec.get_init_hashtable_op(), tf.global_variables_initializer()])
         mxrec.export_saved_model(sess, root / "e", {"ids": self.item.ids}, rows, updatable=True)
         self.server = mxrec.serving.LiveModel(root / "e", folder, None)
@@ -153,13 +160,7 @@ class Walk:
             self.events["killed early"] += 1
             if folder.is_complete(self.step) and self.item.rows(self.folder, self.step) == new:
                 # As TensorFlow's files would be, before its state file names them.
-                self.item.stock.save(
-                    self.sess,
-                    f"{self.item.oracle}/model",
-                    self.step,
-                    write_meta_graph=False,
-                    write_state=False,
-                )
+                self.item.save_stock(self.step, write_state=False)
             self.line = self.line[-1:]
         self.random.choice([self.resume, self.restart])()
 
@@ -168,6 +169,29 @@ class Walk:
         latest = tf.train.latest_checkpoint(self.item.oracle)
         prefix = latest if step is None else f"{self.item.oracle}/model-{step}"
         self.item.stock.restore(self.sess, prefix)
+        for key in self.item.erased[self.step]:
+            self.sess.run(self.item.assign, {self.item.ids: [key], self.item.values: [[0]]})
+
+    def erase(self):
+        """It may be killed and run again. The trainer is not told, and goes on with the row."""
+        twin, key = self.random.choice([self.item, self.item, self.user]), self.random.randrange(IDS)
+        if twin is self.item or self.of_user:
+            (self.root / "ids").write_text(str(key))
+            command = ["erase", self.folder, "--table", twin.name, "--ids", str(self.root / "ids")]
+            with self.killed(self.folder, self.random.randrange(150)):
+                assert cli.main([*command, "--force"]) == 0
+            assert cli.main([*command, "--force"]) == 0
+            for keys in twin.erased.values():
+                keys.append(key)
+            self.events["erased"] += 1
+
+    def convert(self):
+        step, new = self.random.choice(Folder(self.folder).steps()), self.root / "converted"
+        assert cli.main(["convert", self.folder, str(new), "--step", str(step)]) == 0
+        for twin in [self.item, self.user][: 1 + (step in self.of_user)]:
+            assert twin.rows(new) == twin.stock_rows(step)
+        shutil.rmtree(new)
+        self.events["converted"] += 1
 
     def roll_back(self):
         self.resume(self.random.choice(Folder(self.folder).steps()))
@@ -204,20 +228,24 @@ class Walk:
                 assert twin.rows(self.folder, step) == twin.stock_rows(step)
         if self.random.random() < 0.6:
             assert self.server.refresh() == latest
-            served = self.server.predict(ids=list(range(IDS)))["rows"][:, 0]
-            assert served.tolist() == self.item.stock_rows(latest)
+            served, rows = self.server.predict(ids=list(range(IDS))), self.item.stock_rows(latest)
+            assert served["rows"][:, 0].tolist() == rows
+            best = [key if rows[key] else -1 for key in np.argsort(rows)[::-1]]
+            assert served["best"].tolist() == best
 
 
 @pytest.mark.parametrize("place", ["disk", "url"])
-def test_a_folder_gives_what_tensorflows_saver_gives(native_sess, tmp_path, place):
+def test_a_folder_gives_what_tensorflows_saver_gives(native_sess, tmp_path, monkeypatch, place):
+    monkeypatch.setattr(erasing, "GRACE_SECS", 0)
     folder, killed = {
         "disk": (str(tmp_path / "ckpt"), killed_on_disk),
         "url": (f"memory://{tmp_path.name}/ckpt", killed_at_a_url),
     }[place]
     walk = Walk(native_sess, tmp_path, folder, killed, seed=place)
     moves = [walk.save] * 5 + [walk.kill] * 3 + [walk.resume, walk.roll_back, walk.restart]
+    moves += [walk.erase, walk.erase, walk.convert]
     with walk.server:
         for move in [walk.save, *walk.random.choices(moves, k=MOVES)]:
             move()
             walk.check()
-    assert len(+walk.events) == 4, walk.events
+    assert len(+walk.events) == 6, walk.events

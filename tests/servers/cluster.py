@@ -5,9 +5,11 @@ a process that has imported TensorFlow, so that starting one again costs little.
 """
 
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
+import secrets
 import socket
 import threading
 import time
@@ -125,13 +127,29 @@ class Task:
         self._pipe.close()
 
 
+def _free_addresses(count):
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for probe in probes:
+            probe.bind(("127.0.0.1", 0))
+        return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
+
+
+@functools.lru_cache(None)
+def _servers_in_this_process():
+    hosts = _free_addresses(3)
+    view = View({"chief": hosts[:1], "ps": hosts[1:]})
+    return view.jobs, [view.serve(task) for task in (CHIEF, ("ps", 0), ("ps", 1))]
+
+
+def in_this_process():
+    """A new container on a chief and two servers that cost no process, and cannot be restarted."""
+    return View(_servers_in_this_process()[0], f"test{secrets.token_hex(8)}")
+
+
 class Cluster:
     def __init__(self, scratch):
-        with contextlib.ExitStack() as stack:
-            probes = [stack.enter_context(socket.socket()) for _ in range(5)]
-            for probe in probes:
-                probe.bind(("127.0.0.1", 0))
-            hosts = [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
+        hosts = _free_addresses(5)
         self.jobs = {"chief": hosts[:1], "worker": hosts[1:3], "ps": hosts[3:]}
         view = self._view = View(self.jobs, scratch=scratch)
         self._here = [view.serve(CHIEF), view.serve(WORKER)]
