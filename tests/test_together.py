@@ -71,7 +71,9 @@ def draw(seed, **narrower):
     choices = {**CHOICES, **narrower}
 
     def new_pairs(case):
-        return ({refusal(case)} if refusal(case) else set(itertools.combinations(case.items(), 2))) - met
+        return (
+            {refusal(case)} if refusal(case) else set(itertools.combinations(case.items(), 2))
+        ) - met
 
     while True:
         drawn = [{k: chance.choice(v) for k, v in choices.items()} for _ in range(60)]
@@ -208,7 +210,9 @@ class Job:
     def whole(self, part="rows", models=None):
         """The rows or the candidates of all shards."""
         own = [getattr(each, part) for each in (models or self.models).values()]
-        return {k: v for of_rank in from_all_ranks(own) for each in of_rank for k, v in each.items()}
+        return {
+            k: v for of_rank in from_all_ranks(own) for each in of_rank for k, v in each.items()
+        }
 
     def assert_close(self, actual, expected):
         tolerance = 0.03 if self.case["dtype"] == "bfloat16" else 2e-5
@@ -252,7 +256,9 @@ class Job:
                 each.rows[key].weights = np.float64(row)
 
     def counters(self):
-        return {name: sum(m.counters[name] for m in self.models.values()) for name in model.COUNTERS}
+        return {
+            name: sum(m.counters[name] for m in self.models.values()) for name in model.COUNTERS
+        }
 
     def check(self):
         """Every way to look at the table shows the model."""
@@ -298,7 +304,12 @@ class Export:
         self.stack, self.path, self.server = stack, str(job.folder / "export"), None
         self.updatable = job.case["export"] == "updatable"
         self.rows, self.bias = copy.deepcopy(job.whole()), job.sess.run(job.bias)
-        outputs = {"rows": job.answer, "bias": job.bias + 0, "scores": job.best[0], "ids": job.best[1]}
+        outputs = {
+            "rows": job.answer,
+            "bias": job.bias + 0,
+            "scores": job.best[0],
+            "ids": job.best[1],
+        }
         mxrec.export_saved_model(
             job.sess, self.path, {"asked": job.asked}, outputs, updatable=self.updatable
         )
@@ -310,7 +321,11 @@ class Export:
             self.server = self.stack.enter_context(
                 mxrec.serving.LiveModel(self.path, job.saves, None)
             )
-        served = self.server.predict(asked=KEYS) if self.server else by_session(self.path, {"asked": KEYS})
+        served = (
+            self.server.predict(asked=KEYS)
+            if self.server
+            else by_session(self.path, {"asked": KEYS})
+        )
         self._check(served, self.rows, self.bias)
 
     def follow(self, job):
@@ -448,4 +463,6 @@ def test_in_one_process(case, tmp_path):
 @newest_only
 @pytest.mark.slow
 def test_on_two_ranks(tmp_path):
-    launch(2, run_all, draw(SEED + 1, home=["native", "device"])[:RANK_CASES], tmp_path, timeout=600).results()
+    launch(
+        2, run_all, draw(SEED + 1, home=["native", "device"])[:RANK_CASES], tmp_path, timeout=600
+    ).results()

@@ -174,7 +174,10 @@ class Walk:
 
     def erase(self):
         """It may be killed and run again. The trainer is not told, and goes on with the row."""
-        twin, key = self.random.choice([self.item, self.item, self.user]), self.random.randrange(IDS)
+        twin, key = (
+            self.random.choice([self.item, self.item, self.user]),
+            self.random.randrange(IDS),
+        )
         if twin is self.item or self.of_user:
             (self.root / "ids").write_text(str(key))
             command = ["erase", self.folder, "--table", twin.name, "--ids", str(self.root / "ids")]
