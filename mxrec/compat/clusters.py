@@ -11,6 +11,8 @@ from mxrec.compat.wrapping import wrap
 
 # A meta graph leaves out a collection whose key is no string. It could not store TensorFlow's own.
 _RESOURCES = ("mxrec", "shared resources")
+# A dataset's function is traced in a graph that is named after its stage.
+_OF_A_DATASET = ("Dataset_", "tf_data_")
 
 
 class Label(NamedTuple):
@@ -44,6 +46,19 @@ def _device_scopes() -> list[Any]:
 def may_name_a_job() -> bool:
     """Whether the enclosing `tf.device` scopes could put an op into another process."""
     return any(not isinstance(each, str) or "job" in each for each in _device_scopes())
+
+
+def graph_around_confined_function() -> Any:
+    """While a function is traced that will run whole on its caller's task, the caller's graph.
+
+    A dataset's functions run so, and on TensorFlow 1 all do. Otherwise it is None.
+    """
+    graph, found = tf.get_default_graph(), None
+    while graph.building_function and hasattr(graph, "outer_graph"):
+        if tf.__version__.startswith("1.") or graph.name.startswith(_OF_A_DATASET):
+            found = graph.outer_graph
+        graph = graph.outer_graph
+    return found
 
 
 def server_tasks(job: str) -> int:

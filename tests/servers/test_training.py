@@ -14,6 +14,7 @@ from mxrec.runtime import state
 from tests import model
 from tests.distributed.table_cases import DIM, awkward_steps
 from tests.driver import Driver, apply_to, assert_close, eighths, run_fails
+from tests.environment import TENSORFLOW
 from tests.servers.cluster import CHIEF, WORKER
 
 
@@ -201,6 +202,33 @@ def test_what_cannot_work_is_refused_by_name(start):
         ValueError, match="2 MPI ranks"
     ):
         make()
+
+
+def test_a_lookup_in_a_dataset_is_refused_unless_the_table_is_on_its_task(view):
+    def mapped(table):
+        dataset = tf.data.Dataset.range(1, 2).map(lambda key: read(table, key))
+        return tf.data.make_initializable_iterator(dataset)
+
+    def read(table, key):
+        return mxrec.embedding_lookup(table, key, training=False)
+
+    with view.graph(), view.session() as sess:
+        far = mxrec.get_embedding_table("far", 1, 8, weights=[[1.0], [2.0]])
+        with tf.device(None), tf.device("/job:chief/task:0"):
+            near = mxrec.get_embedding_table("near", 1, 8, weights=[[3.0], [4.0]])
+        with pytest.raises(ValueError, match='"far".*Dataset.map.*in the model'):
+            mapped(far)
+        iterator = mapped(near)
+        if TENSORFLOW < (2, 0):
+            with pytest.raises(ValueError, match='"far".*tf.function'):
+                tf.function(lambda: read(far, 1))()
+        in_model = read(far, 1) if TENSORFLOW < (2, 0) else tf.function(lambda: read(far, 1))()
+        sess.run(tf.tables_initializer())
+        with run_fails(tf.errors.OpError, "needs_get_init_hashtable_op"):
+            sess.run(in_model)
+        sess.run(mxrec.get_init_hashtable_op())
+        sess.run(iterator.initializer)
+        assert np.concatenate(sess.run([in_model, iterator.get_next()])).tolist() == [2, 4]
 
 
 def test_synchronous_replicas_are_refused_by_name(view):

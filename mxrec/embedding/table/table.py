@@ -20,6 +20,7 @@ from mxrec.config.table_spec import STATS, STATUSES, TableSpec
 from mxrec.embedding.table.arguments import shard_specs
 from mxrec.embedding.table.initial_values import Seeding, default_seed
 from mxrec.runtime import scopes, state, tensors
+from mxrec.sharding.servers.placement import check_reachable
 from mxrec.sharding.servers.store import ServerStore
 from mxrec.sharding.strategies import distribute
 
@@ -70,6 +71,8 @@ class InnerTable:
         """For the ops of one action on the table, which go into its own graph and onto the host."""
         with contextlib.ExitStack() as stack:
             in_function = not tf.executing_eagerly() and tf.get_default_graph().building_function
+            if in_function and self.servers:
+                check_reachable(self.about, self.servers)
             if self.graph is not None and not in_function:
                 stack.enter_context(self.graph.as_default())
             elif self.graph is None and compat.in_plain_graph():

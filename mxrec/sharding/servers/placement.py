@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -25,6 +25,20 @@ def find_servers() -> list[str]:
         return []
     tasks = clusters.server_tasks(task.job)
     return [each.to_string() for each in [task.replace(task=n) for n in range(tasks)] or [task]]
+
+
+def check_reachable(prefix: str, servers: Sequence[str]) -> None:
+    """Raises in a function that runs whole on one task, unless that is the table's only server."""
+    graph = clusters.graph_around_confined_function()
+    if graph is not None:
+        with graph.as_default():
+            task = _remote_task(tf.no_op("placement").device)
+        if task is None or [task.to_string()] != list(servers):
+            raise ValueError(
+                f"{prefix}it is on parameter servers, which this function cannot reach. A "
+                "function of Dataset.map runs on one task. On TensorFlow 1, so do a tf.function "
+                "and control flow v2. Use the table in the model, outside those"
+            )
 
 
 def _remote_task(device: str) -> tf.DeviceSpec | None:

@@ -148,6 +148,7 @@ class ServedShard:
     def commit_restore(self, client: int, token: str) -> None:
         self._renew(token)
         transfer = self._forget(token)
+        self._set(client, Stage.UNLOADED)  # In case the commit fails.
         transfer.resources.close()
         self._set(client, Stage.OPEN if transfer.stage_before == Stage.OPEN else Stage.STARTING)
 

@@ -46,6 +46,7 @@ class ServerSet(StoreSet):
         self._dims = [shards[0].spec.dim for shards in tables]
         self._by_server: list[Sequence[RemoteShard]] = list(zip(*tables))
 
+    @tf.autograph.experimental.do_not_convert  # That of TensorFlow 1.15 breaks its comprehensions.
     def lookup(self, requests: Sequence[Request], watches: Sequence[Watch]) -> list[tf.Tensor]:
         groups, first = self._backend.group(requests, len(self._by_server)), requests[0]
         divided = [(tensor, each.sizes) for each in groups for tensor in (each.ids, each.counts)]
