@@ -15,7 +15,7 @@ from mxrec.compat import column_layers
 from mxrec.compat.columns import Place
 from mxrec.config import checks
 from mxrec.embedding.lookup.pooled import pooled_query
-from mxrec.embedding.lookup.reader import Reader, answer, reads_in
+from mxrec.embedding.lookup.reader import Reader, answer, reads_among
 from mxrec.embedding.table import proxies
 from mxrec.embedding.table.arguments import differences, make_spec
 from mxrec.embedding.table.graphs import graph_dictionary
@@ -129,9 +129,9 @@ def _keras_function(function: Callable[..., Any], _: Any, args: Any, kwargs: Any
     outputs = tf.nest.flatten(args[1] if len(args) > 1 else kwargs.get("outputs"))
     tensors = [each for each in outputs if isinstance(each, tf.Tensor) and hasattr(each, "graph")]
     if tensors and not tensors[0].graph.building_function:
-        graph, used = tensors[0].graph, set(ancestors(tensors))
-        for each, result in reads_in(graph):
-            if each.table in proxies.in_graph(graph) and result.op in used:
+        graph = tensors[0].graph
+        for each in reads_among(graph, set(ancestors(tensors))):
+            if each.table in proxies.in_graph(graph):
                 raise _refuse_keras_model(each.table)
     return function(*args, **kwargs)
 

@@ -4,6 +4,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 
+import mxrec
 from mxrec import feature_column as ours
 from tests.environment import HAS_KERAS_3, TENSORFLOW
 from tests.feature_columns import twins
@@ -83,6 +84,18 @@ def test_training_false_is_read_only_and_no_optimizer_passes_over_it(native_sess
     native_sess.run([tf.global_variables_initializer(), tf.tables_initializer()])
     native_sess.run(train)
     assert (native_sess.run(rows)[:, 0] != 0).tolist() == [True, False]
+
+
+@pytest.mark.skipif(TENSORFLOW < (2, 0), reason="there DenseFeatures takes no `training`")
+def test_a_read_only_columns_table_is_searched_beside_an_optimizer(native_sess):
+    column = ours.embedding_column(OURS.ids("one"), 1, 9, weights=[[1.0], [3.0]])
+    tf2.keras.layers.DenseFeatures([column])({"one": tf.constant([0])}, training=False)
+    query = tf.Variable([1.0])
+    best = mxrec.top_k(*mxrec.get_existing_tables(), query, 1)
+    train = tf.train.GradientDescentOptimizer(2.0).minimize(tf.reduce_sum(query))
+    native_sess.run([tf.global_variables_initializer(), tf.tables_initializer()])
+    native_sess.run(train)
+    assert [each.tolist() for each in native_sess.run(best)] == [[-1], [0]]
 
 
 def test_a_keras_model_without_eager_execution_is_refused(native_sess, tmp_path):

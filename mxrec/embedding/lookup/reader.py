@@ -6,7 +6,16 @@ import contextlib
 import copy
 import functools
 import threading
-from typing import Any, Callable, ContextManager, Hashable, Iterator, NamedTuple, Sequence
+from typing import (
+    Any,
+    Callable,
+    Container,
+    ContextManager,
+    Hashable,
+    Iterator,
+    NamedTuple,
+    Sequence,
+)
 
 import tensorflow.compat.v1 as tf
 
@@ -39,6 +48,12 @@ class Search(NamedTuple):
 def reads_in(graph: tf.Graph) -> list[tuple[Read | Search, Any]]:
     """A session graph's reads and searches with their results, outside functions and loops."""
     return graph.get_collection(_READS)
+
+
+def reads_among(graph: tf.Graph, ops: Container[tf.Operation]) -> list[Read | Search]:
+    """Those of `reads_in` of which one of these ops gives a result."""
+    listed = reads_in(graph)
+    return [read for read, result in listed if any(t.op in ops for t in tf.nest.flatten(result))]
 
 
 @contextlib.contextmanager

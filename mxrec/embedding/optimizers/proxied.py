@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from mxrec.embedding.lookup import modes
 from mxrec.embedding.lookup.embeddings import source_of
-from mxrec.embedding.lookup.reader import reads_in
+from mxrec.embedding.lookup.reader import Read, reads_among
 from mxrec.embedding.table import proxies
 from mxrec.embedding.table.table import InnerTable
 
@@ -42,7 +42,7 @@ def check_loss(table: InnerTable, used: Collection[tf.Operation], is_looked_up: 
         )
     # Keras passes on the default of an outer layer's `training`, which the program may never set.
     if not is_looked_up and any(
-        r.table is table and t.op in used for r, t in reads_in(table.graph)
+        isinstance(read, Read) and read.table is table for read in reads_among(table.graph, used)
     ):
         raise ValueError(
             f"{table.about}its layer was called with training=False, so its rows have no gradient. "
