@@ -75,10 +75,6 @@ def files(folder):
     return {path[len(str(folder)) + 1 :]: Path(path).read_bytes() for path in paths}
 
 
-def arrays_in(found):
-    return {name: data for name, data in found.items() if name.endswith(".npy")}
-
-
 def moments_of(work, folder, every=True):
     """The `files` that a kill would leave, before each write of `work` and at its end."""
     found, one_at_a_time = {}, threading.Lock()

@@ -3,6 +3,9 @@
 import contextlib
 import json
 import shutil
+import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -110,7 +113,7 @@ def test_a_run_that_is_killed_at_any_write_can_be_run_again(trainer, tmp_path, e
         after, marks = stored.without(before, GOING), stored.traces(before, GOING)
         moments = stored.moments_of(lambda: erase(folder, GOING), folder, every)  # noqa: B023
         assert len(moments) > (100 if every else 15)
-        final = stored.arrays_in(stored.files(folder))
+        final = stored.files(folder)
         for files in moments[:: 1 if every else 3]:
             stored.put_back(folder, files)
             found = stored.everything(folder)
@@ -119,9 +122,42 @@ def test_a_run_that_is_killed_at_any_write_can_be_run_again(trainer, tmp_path, e
             erase(folder, GOING)
             assert stored.everything(folder) == after
             left = stored.files(folder)
-            assert stored.arrays_in(left) == final
+            assert left == final
             assert not [mark for mark in marks if mark in b"".join(left.values())]
             assert not [name for name in left if name.endswith(("pending", "erasing", "lock"))]
+
+
+# It is given the number of the change of a file's name at which to die, and then the arguments.
+DYING = """
+import itertools, os, signal, sys
+from mxrec import cli
+from mxrec.format.offline import erasing
+
+def die_in_time(event, _, changes=itertools.count(1)):
+    if event in ("os.rename", "os.remove") and next(changes) == int(sys.argv[1]):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+erasing.GRACE_SECS = 0
+sys.addaudithook(die_in_time)
+sys.exit(cli.main(sys.argv[2:]))
+"""
+
+
+def test_runs_that_die_by_sigkill_leave_no_lock_held_and_every_step(trainer, tmp_path, run):
+    folder, ids = trainer.folder, tmp_path / "ids.txt"
+    ids.write_text("\n".join(map(str, GOING)))
+    before = stored.everything(folder)
+    after, ends = stored.without(before, GOING), []
+    arguments = ["erase", folder, "--table", "item", "--ids", ids, "--timeout-secs", "0"]
+    while 0 not in ends:
+        command = [sys.executable, "-B", "-c", DYING, str(3 * 2 ** len(ends)), *arguments]
+        ends.append(subprocess.run(command, cwd=ROOT, timeout=300).returncode)
+        assert ends[-1] in (0, -signal.SIGKILL)
+        found = stored.everything(folder)
+        assert all(found[key] in (before[key], after[key]) for key in before)
+        run("verify", folder)
+    assert len(ends) > 3
+    assert_erased(folder, before, run)
 
 
 def test_a_full_disk_leaves_the_folder_as_it_was(trainer, erase, monkeypatch):

@@ -264,7 +264,9 @@ class Erasing:
                 raise lost
 
         is_kept = fs.exists(folder.kept_path(old))
-        if is_kept and (pointers or new not in saves) and not fs.exists(folder.kept_path(new)):
+        # One that no pointer names would tell a follower that the step has lost its variables.
+        stays_kept = pointers or not (new in saves or folder.holds(old))
+        if is_kept and stays_kept and not fs.exists(folder.kept_path(new)):
             put(folder.kept_path(new), self._written[new])
         for pointer in pointers if is_kept else ():
             put(pointer, prefixes.encode_pointer(new))
