@@ -47,7 +47,7 @@ def quoted(text: str) -> str:
 
 def hashed(strings: Sequence[str]) -> np.ndarray:
     """The ids that layers give these strings. It needs TensorFlow."""
-    from mxrec.serving.erasing import ids_of_strings
+    from mxrec.runtime.strings import ids_of_strings
 
     return ids_of_strings(strings)
 

@@ -8,13 +8,13 @@ import csv
 import gzip
 import io
 import itertools
-import json
 import os
 import re
 import tempfile
 import zlib
-from typing import IO, Any, Iterable, Iterator, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
+from mxrec.config.text import decoded
 from mxrec.format import files
 from mxrec.io import client, paths
 
@@ -42,8 +42,7 @@ def lines_of(file: io.BufferedReader, path: str) -> Iterator[str]:
         start = source.peek(4)[:4]
         if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
             raise ValueError(f"{path} is a spreadsheet or an archive; save it as CSV")
-        text: IO[str] = io.TextIOWrapper(source, json.detect_encoding(start), "surrogateescape")
-        yield from text
+        yield from decoded(source, start)
     except UnicodeError as error:
         raise ValueError(f"{path} is not text ({error}); save it as UTF-8") from None
     except (EOFError, zlib.error) as error:

@@ -1,4 +1,4 @@
-"""Reads the small TOML and JSON files that people write by hand."""
+"""Decodes the files that people write by hand, and parses the small TOML and JSON ones."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import re
 import stat
 import sys
-from typing import Any
+from typing import IO, Any
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -63,9 +63,16 @@ def _read(path: str, limit_mib: int) -> str:
         raise ValueError(f"cannot be read: {error.strerror}") from None
     if len(data) > limit_mib * _MIB:
         raise ValueError(f"larger than {limit_mib} MiB, the most that such a file may be")
-    # A comment in a legacy encoding such as GBK need not stop the job. Its bytes are kept as
-    # surrogates, so that `check_decoded` can refuse a value that has any.
-    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "surrogateescape").read()
+    return decoded(io.BytesIO(data), data[:4]).read()
+
+
+def decoded(file: Any, start: bytes) -> IO[str]:
+    """A binary file, which has these first four bytes, as UTF-8, UTF-16 or UTF-32.
+
+    A comment in a legacy encoding such as GBK need not stop the job. Its bytes are kept as
+    surrogates, so that `check_decoded` can refuse a value that has any.
+    """
+    return io.TextIOWrapper(file, json.detect_encoding(start), "surrogateescape")
 
 
 def check_decoded(what: str, value: Any) -> None:

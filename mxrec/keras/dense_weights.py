@@ -15,7 +15,7 @@ from typing import Any, List, NamedTuple, Tuple
 from mxrec.checkpoint.dense.named_arrays import UNNAMED
 from mxrec.compat.keras import versions
 from mxrec.compat.keras.versions import keras
-from mxrec.keras.holder import holders_in
+from mxrec.keras.holder import has_automatic_name, holders_in
 from mxrec.keras.proxy import proxy_of
 
 # The label and the shape of each weight.
@@ -50,12 +50,10 @@ def dense_weights(model: Any) -> list[Any]:
 
 def _made_up(layer: Any) -> tuple[str, int] | None:
     """The stem and the number of a layer's name, unless the user has chosen it."""
-    number = re.search(r"_([0-9]+)\Z", layer.name)
-    stem = layer.name[: number.start()] if number else layer.name
-    kind = type(layer).__name__.replace("_", "").lower()
-    if stem.replace("_", "").lower() not in (kind, f"private{kind}"):
+    if not has_automatic_name(layer):
         return None
-    return stem, int(number[1]) if number else 0
+    number = re.search(r"_([0-9]+)\Z", layer.name)
+    return (layer.name[: number.start()], int(number[1])) if number else (layer.name, 0)
 
 
 def describe(model: Any) -> Description:

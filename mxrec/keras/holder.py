@@ -225,7 +225,8 @@ def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
 def has_automatic_name(layer: keras.layers.Layer) -> bool:
     """Keras names a layer by its class and a number."""
     stem = re.sub(r"_\d+$|_", "", layer.name)
-    return stem == type(layer).__name__.replace("_", "").lower()
+    kind = type(layer).__name__.replace("_", "").lower()
+    return stem in (kind, f"private{kind}")
 
 
 def holders_in(model: keras.layers.Layer) -> list[TableHolder]:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
+
+from mxrec import compat  # First, as it says what to install.
+
+# isort: split
 import tensorflow.compat.v1 as tf
 
-from mxrec import compat
 from mxrec.config import checks
+from mxrec.runtime.ascend.session_options import host_config
 
 
 def string_ids(strings: Any) -> Any:
@@ -30,6 +34,14 @@ def string_ids(strings: Any) -> Any:
     if tensor is None:
         raise checks.refuse("strings", "a tensor of strings", strings)
     return hashed(tensor, None)
+
+
+def ids_of_strings(strings: Sequence[str]) -> np.ndarray:
+    """`string_ids` for the commands, which have no graph and no session."""
+    with tf.Graph().as_default(), tf.Session(config=host_config()) as sess:
+        fed = tf.placeholder(tf.string, [None])
+        encoded = np.array([text.encode() for text in strings], object)
+        return sess.run(string_ids(fed), {fed: encoded})
 
 
 def as_strings(value: Any) -> Any:

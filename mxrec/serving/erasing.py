@@ -32,7 +32,6 @@ from mxrec.format.offline.searching import Wanted
 from mxrec.format.writing import FOLDER_LOCK
 from mxrec.io import client, exports, paths, progress, trees
 from mxrec.runtime.ascend.session_options import host_config
-from mxrec.runtime.strings import string_ids
 from mxrec.serving import index, layouts, protocol
 from mxrec.serving.layouts import Arrays, Layout
 
@@ -43,13 +42,6 @@ _OF_A_TABLE = re.compile(r"(?:.*/)?(mxrec_[^/]+/[^/]+)")
 # The parts of an updatable table that tell nothing of its ids, as they are exported.
 _WITHOUT_IDS = {"staged", "marks", "state", "reads"}
 _BLOCK_BYTES = 1 << 24
-
-
-def ids_of_strings(strings: Sequence[str]) -> np.ndarray:
-    with tf.Graph().as_default(), tf.Session(config=host_config()) as sess:
-        fed = tf.placeholder(tf.string, [None])
-        encoded = np.array([text.encode() for text in strings], object)
-        return sess.run(string_ids(fed), {fed: encoded})
 
 
 def _keys(bundle: Bundle) -> dict[str, str]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from mxrec.checkpoint.importing import rules
 from mxrec.checkpoint.importing.source import Array, names_in, number_in
+from mxrec.format.tensor_bundle import TensorBundle
 
 OF_OBJECT = "/.ATTRIBUTES/VARIABLE_VALUE"
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -117,10 +118,9 @@ class Bundle:
         return names
 
     def partitions(self, name: str) -> int:
-        """How many slices a variable was saved in. No other call of TensorFlow's tells that."""
-        listing = self._reader.debug_string()
-        listing = listing if isinstance(listing, bytes) else listing.encode()
-        return max(listing.count(b"\0" + name.encode() + b"\0\1"), 1)
+        """How many slices a variable was saved in. TensorFlow's reader does not tell that."""
+        entry = TensorBundle(self.prefix).entry(name)
+        return max(len(entry.slices if entry else ()), 1)
 
     def _scalars(self, pattern: str) -> list[Any]:
         """Of variables whose names end so, also within an object's checkpoint."""
