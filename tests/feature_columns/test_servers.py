@@ -1,10 +1,12 @@
 """A canned Estimator on parameter servers gives what TensorFlow's columns give in one process."""
 
 import numpy as np
+import pytest
 import tensorflow.compat.v1 as tf
 
 import mxrec
 from mxrec import cli
+from tests.environment import TENSORFLOW
 from tests.feature_columns import canned
 from tests.feature_columns.canned import SameKernels, examples, inputs
 from tests.feature_columns.test_canned import OWN, serialized
@@ -12,6 +14,7 @@ from tests.feature_columns.twins import OURS, SIZE, STOCK, assert_alike, stock
 from tests.servers import cluster
 
 
+@pytest.mark.skipif(TENSORFLOW >= (2, 0), reason="it is slow, so it runs on TensorFlow 1.15 alone")
 def test_a_converted_day_warm_starts_the_next_and_a_server_follows_both(native, tmp_path):
     def estimator(name, **options):
         with cluster.in_this_process().as_task(cluster.CHIEF):
