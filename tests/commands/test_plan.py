@@ -12,6 +12,8 @@ import tensorflow.compat.v1 as tf
 import mxrec
 from mxrec.commands import ids as id_text
 from mxrec.commands import samples
+from mxrec.commands.arguments import OPTIMIZERS
+from mxrec.embedding.optimizers.catalog import RULES
 from tests.environment import newest_only, oldest_and_newest
 
 pytestmark = oldest_and_newest
@@ -111,6 +113,12 @@ def test_the_section_makes_tables_of_those_bytes_that_hold_the_sample(run, tmp_p
                 assert stats["bytes"] == pytest.approx(chosen["bytes"], rel=0.02)
     finally:
         mxrec.shutdown()
+
+
+def test_it_counts_the_state_that_each_rule_has():
+    for name, floats in OPTIMIZERS.items():
+        rule = RULES[name.replace("-", "_")]
+        assert floats == (len(rule.vectors), len(rule.scalars))
 
 
 def test_a_sample_that_cannot_be_read_names_the_cause(plan, run, tmp_path, monkeypatch):
