@@ -28,9 +28,9 @@ INSTALL_2.16.2 := --no-deps
 TF_KERAS_2.16.2 := 'tf_keras==2.16.*'
 PINS_2.16.2 += google-crc32c toml tqdm pytest hypothesis
 # The newest TensorFlow runs the whole suite. These tests are slow in 1.15, and not of its ways.
-SELECTION_1.15.0 := -k 'not (test_a_long_job or at_every_write or device and (test_admission or \
-	test_eviction or test_full.py or test_suspect_times or test_growing or test_concurrency or \
-	test_hyperparameters or test_importing_tfra or test_deltas))'
+SELECTION_1.15.0 := -k 'not (test_a_long_job or at_every_write or test_a_distorted_input or \
+	device and (test_admission or test_eviction or test_full.py or test_suspect_times or \
+	test_growing or test_concurrency or test_hyperparameters or test_importing_tfra or test_deltas))'
 # These two run what differs in them.
 SELECTION_2.6.5 := $(addprefix tests/,advice checkpoint device distributed estimator examples \
 	keras_layers serving test_doc*.py optimizers/test_apply.py optimizers/test_hyperparameters.py \
