@@ -20,7 +20,7 @@ OPS = sorted(
     for name in dir(ops)
     if name.startswith("mxrec_") and not name.endswith("_eager_fallback")
     if not name.startswith("mxrec_cached_")  # See table/test_cached_ops.py.
-    if name not in ON_SERVERS
+    if name[len("mxrec_") :] not in ON_SERVERS
     if name.title().replace("_", "") not in RETIRED
 )
 ON_SETS = {
