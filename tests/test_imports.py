@@ -182,6 +182,7 @@ table = mxrec.get_embedding_table("item", 1, 1, weights=[[3.0]])
 """
 
 
+@pytest.mark.slow
 @newest_only
 def test_an_exit_handler_from_before_tensorflow_gets_its_save_and_its_warnings(tmp_path):
     done = python("-c", EXITING, tmp_path)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import tensorflow.compat.v1 as tf
 
 import mxrec
@@ -31,6 +32,7 @@ def shell(script):
     subprocess.run(["bash", "-ec", script], env=environment, check=True, timeout=600)
 
 
+@pytest.mark.slow
 def test_the_job_goes_through_its_days(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lacking = [words for words, is_there in FRONT_ENDS.values() if not is_there]

@@ -451,7 +451,7 @@ def run_all(cases, folder):
 def one_process_cases():
     """The first meet the most pairs, so the others are left to the slow tests."""
     for number, case in enumerate(draw(SEED)[: None if IS_NEWEST else 2]):
-        marks = [pytest.mark.slow] if number >= 12 and not refusal(case) else []
+        marks = [pytest.mark.slow] if number >= 6 and not refusal(case) else []
         yield pytest.param(case, marks=marks, id="-".join(map(str, case.values())))
 
 

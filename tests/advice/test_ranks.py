@@ -7,6 +7,7 @@ from unittest import mock
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import mxrec
@@ -171,5 +172,6 @@ def on_each_rank(folder):
     return True
 
 
+@pytest.mark.slow
 def test_on_two_ranks(tmp_path):
     assert launch(2, on_each_rank, tmp_path).results() == [True, True]

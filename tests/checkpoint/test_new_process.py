@@ -57,6 +57,7 @@ def results(tmp_path_factory):
     return {**pickle.loads((root / "results").read_bytes()), "steady": expected}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_new_process_goes_on_bit_for_bit(results, kind):
     assert results[kind] == results["steady"]

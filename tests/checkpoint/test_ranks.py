@@ -24,7 +24,7 @@ from tests.distributed.launch import launch
 from tests.driver import assert_close
 from tests.environment import newest_only
 
-pytestmark = newest_only
+pytestmark = [newest_only, pytest.mark.slow]
 
 
 class Pair:

@@ -42,12 +42,14 @@ def interrupt_rank_one(trouble):
         driver.lookup([0, 1])
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_ends_the_job():
     job = launch(2, interrupt_rank_one, die, timeout=100)
     assert job.status != 0 and not job.returned
     assert re.search("signal 9|Killed", job.output), job.output
 
 
+@pytest.mark.slow
 def test_a_rank_that_raises_is_named_with_its_error_at_once():
     job = launch(2, interrupt_rank_one, raise_an_error, timeout=100)
     assert job.status != 0 and not job.returned

@@ -87,6 +87,7 @@ def test_criteo_with_one_table_resumed_equals_criteo_uninterrupted(click_log, tm
     np.testing.assert_equal(*(rows_by_id(tmp_path / n, "clicks") for n in ("halves", "whole")))
 
 
+@pytest.mark.slow
 @newest_only
 def test_criteo_names_a_malformed_line(click_log, tmp_path):
     with click_log.open("a") as file:

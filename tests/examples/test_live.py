@@ -30,6 +30,7 @@ def replayed(tmp_path_factory):
     return folder, run_example("movielens_live", folder)
 
 
+@pytest.mark.slow
 def test_the_follower_has_the_trainers_error_and_the_stale_server_a_higher_one(replayed):
     steps, errors = zip(*re.findall(r"step +(\d+): (\S+)", replayed[1]))
     stale, follower, trainer = map(float, errors)
@@ -94,6 +95,7 @@ def test_triton_serves_a_live_model(replayed, start):
             os.killpg(server.pid, signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_int8_moves_the_error_of_the_demo_by_under_two_thousandths(tmp_path):
     config = changed_config("movielens", tmp_path, epochs=4, checkpoint=str(tmp_path / "ckpt"))
     run_path, errors = runpy.run_path, []

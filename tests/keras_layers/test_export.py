@@ -49,6 +49,7 @@ def every_form():
     return keras.Model(inputs, outputs)
 
 
+@pytest.mark.slow
 def test_exports_give_the_outputs_of_their_models_without_mxrec(tmp_path):
     sequential, functional, subclassed = regression(), every_form(), TwoFeatures()
     train(sequential, 1)

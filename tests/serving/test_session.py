@@ -141,6 +141,7 @@ def assert_answers(answer, expected):
         assert_close(answer[key], expected[key])
 
 
+@pytest.mark.slow
 def test_exports_give_the_outputs_of_read_only_lookups_without_mxrec(start, tmp_path):
     exports = []
     for backend, model in [("native", dense_model), *((b, composite_model) for b in BACKENDS)]:

@@ -325,6 +325,7 @@ def test_random_operations_on_tiers_agree_with_the_model(
     )
 
 
+@pytest.mark.slow
 @oldest_and_newest
 @pytest.mark.parametrize(
     "rule, on_full, min_used_times", [("momentum", "lru", None), ("accumulating", "lfu", 2)]
