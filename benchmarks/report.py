@@ -23,6 +23,12 @@ HEADLINES = (
     "many-cores",
     "ranks",
     "memory",
+    "checkpoint",
+    "growth",
+    "parameter-servers",
+    "top-k",
+    "live-start",
+    "commands",
 )
 
 
@@ -55,7 +61,8 @@ def markdown(results: dict[str, Any], chart: str) -> str:
             f"A dagger marks the workloads of another run, whose setting the JSON gives: "
             f"{', '.join(earlier)}."
         )
-    met = [figure for figure in _all_figures(results, HEADLINES) if figure.has_target]
+    headlines = _all_figures(results, HEADLINES)
+    met = [figure for figure in headlines if figure.has_target or figure.rival]
     parts += [f"![mxrec's speed over each peer's]({chart})", "### Where mxrec falls short"]
     parts += [losses(results), "### Other headline figures"]
     parts.append(table([figure for figure in met if not figure.missed]))
